@@ -1,0 +1,1 @@
+"""Adapters between bbt and the models that it queries."""

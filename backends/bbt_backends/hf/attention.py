@@ -1,0 +1,105 @@
+"""Attention over many sequences that lie end to end, with no padding between them."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from bbt.arrays import Ints
+
+PACKED = "bbt_packed"
+
+
+class Layout(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """All tensors are (members, positions, heads, head width)."""
+
+
+class Rows:
+    """Separate sequences in which every token sees all others. Equal lengths share one call."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self._runs = [(length, length * len(list(run))) for length, run in groupby(lengths)]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        outputs, start = [], 0
+        for length, span in self._runs:
+            q, k, v = (
+                x[:, start : start + span].reshape(-1, length, *x.shape[2:]).transpose(1, 2)
+                for x in (query, key, value)
+            )
+            output = scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
+            outputs.append(output.reshape(len(query), span, *query.shape[2:]))
+            start += span
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+class Tree:
+    """Sequences that share their beginnings: a token sees itself and its ancestors.
+
+    Tokens lie in depth-first order, and `ends[j]` is where the descendants of j end. A block of
+    consecutive tokens can then see only itself and the ancestors of its first token, so the
+    work follows the depth of the tree and not its size.
+    """
+
+    def __init__(self, ends: Ints, depth: int, device: torch.device) -> None:
+        size = len(ends)
+        # Longer blocks for deep trees, since each block copies its ancestors' keys.
+        self._block = block = min(size, max(32, depth // 4))
+        queries = np.arange(-(-size // block) * block).clip(max=size - 1).reshape(-1, block)
+        seen = [
+            np.concatenate([np.flatnonzero(ends[:start] > start), np.arange(start, start + block)])
+            for start in range(0, size, block)
+        ]
+        keys = np.full((len(seen), max(map(len, seen))), size)
+        for padded, row in zip(keys, seen, strict=True):
+            padded[: len(row)] = row
+        held = keys.clip(max=size - 1)
+        each = queries[:, :, None]
+        visible = (keys[:, None] <= each) & (each < ends[held][:, None])
+        self._queries = torch.from_numpy(queries.ravel()).to(device)
+        self._keys = torch.from_numpy(held.ravel()).to(device)
+        self._visible = torch.from_numpy(visible[:, None]).to(device)
+        self._bias = torch.empty(0)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        members, size, heads, _ = query.shape
+        blocks = members * len(self._visible)
+        if len(self._bias) != blocks or self._bias.dtype != value.dtype:
+            bias = torch.where(self._visible, 0.0, -torch.inf).to(value.dtype)
+            self._bias = bias.repeat(members, 1, 1, 1)
+        q, k, v = (
+            x.index_select(1, index).view(blocks, -1, *x.shape[2:]).transpose(1, 2)
+            for x, index in ((query, self._queries), (key, self._keys), (value, self._keys))
+        )
+        output = scaled_dot_product_attention(
+            q, k, v, self._bias, scale=scale, enable_gqa=heads != key.shape[2]
+        )
+        return output.transpose(1, 2).reshape(members, -1, heads, value.shape[-1])[:, :size]
+
+
+def _packed_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    on_attended: Callable[[], None],
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    # Rotary embeddings leave queries and keys in float32.
+    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    output = layout.attend(q, k, v, scaling)
+    on_attended()
+    return output, None
+
+
+AttentionInterface.register(PACKED, _packed_attention)

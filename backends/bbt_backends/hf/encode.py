@@ -1,0 +1,202 @@
+"""Turns a rendered row into the token sequences that score its answers."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
+
+from jinja2 import TemplateError
+
+from bbt.errors import InputError
+from bbt.prompts.soft import Placement
+from bbt.prompts.template import Rendered
+from bbt_backends.hf.answers import Answers
+from bbt_backends.hf.load import Kind, Model, Tokenizer, context_length, kind_of
+from bbt_backends.hf.text import Text, Tokens
+
+T = TypeVar("T")
+_LAST_WORD = re.compile(r"\s*\S*\s*\Z")
+# No token is this long on average, so text beyond it need not be tokenized to know it is cut.
+_CHARACTERS_A_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One sequence through the model."""
+
+    ids: Tokens
+    marks: tuple[tuple[int, int], ...]  # (position, the soft vector that is added there)
+    reads: tuple[tuple[int, int], ...] = ()  # (position, token); in the decoder, if there is one
+    decoder: Tokens = ()
+
+    @property
+    def length(self) -> int:
+        return max(len(self.ids), len(self.decoder))
+
+
+@dataclass(frozen=True)
+class Query:
+    passes: tuple[Pass, ...]
+    answers: Answers
+    tokens: int
+
+
+@dataclass(frozen=True)
+class _Context:
+    """A row's input: fixed ids, then text that the answer may merge with, then what follows."""
+
+    head: Tokens
+    open_text: str
+    tail: Tokens = ()
+    infill: bool = False
+
+
+class Encoder:
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        self.text = Text(tokenizer)
+        self.kind = kind_of(model.config)
+        self.limit = context_length(model, tokenizer)
+        self.chat = self.kind is Kind.CAUSAL and bool(tokenizer.chat_template)
+        self.opening = self.text.opening
+        self._mask: int | None = tokenizer.mask_token_id
+        self._sentinel: int | None = tokenizer.get_added_vocab().get("<extra_id_0>")
+        self._decoder_start: Tokens = ()
+        if self.kind is Kind.MASKED and self._mask is None:
+            raise InputError("This masked model's tokenizer has no mask token.")
+        if self.kind is Kind.SEQ2SEQ:
+            start = model.generation_config.decoder_start_token_id
+            self._decoder_start = (tokenizer.pad_token_id if start is None else start, *self.opening)
+        if self.chat and self.text.chat([{"role": "user", "content": ""}])[0][:1] != self.opening:
+            self.opening = ()
+        # A search asks for the same rows in every generation.
+        self.query = lru_cache(maxsize=2048)(self._query)
+        self._answers = lru_cache(maxsize=256)(self._find_answers)
+
+    def _query(
+        self, text: Rendered, answers: tuple[str, ...], any_case: bool, soft: Placement | None
+    ) -> tuple[Query, bool]:
+        """The passes that score a row's answers, and whether the row was cut."""
+        return self._fit(
+            text,
+            lambda shown: self._build(shown, answers, any_case, soft),
+            lambda query: max(one.length for one in query.passes),
+        )
+
+    def opener(self, text: Rendered, soft: Placement | None, room: int) -> Pass:
+        """The pass from which a model writes its own answer of up to `room` tokens."""
+
+        def build(shown: Rendered) -> Pass:
+            context = self._context(shown)
+            # A final space belongs to the word that the model is about to write.
+            lead = self.text.encode(context.open_text.rstrip(" "))
+            return self._pass(context, lead, (), (), soft)
+
+        def length(one: Pass) -> int:
+            return max(len(one.ids), len(one.decoder or one.ids) + room)
+
+        return self._fit(text, build, length)[0]
+
+    def _fit(
+        self, text: Rendered, build: Callable[[Rendered], T], length: Callable[[T], int]
+    ) -> tuple[T, bool]:
+        """Build from as much of the row as the context holds."""
+        too_long = min(text.longest_field, self.limit * _CHARACTERS_A_TOKEN)
+        built = build(text.cut(too_long))
+        if length(built) <= self.limit:
+            return built, too_long < text.longest_field
+        fitting, built = 0, build(text.cut(0))
+        if length(built) >= self.limit:
+            raise InputError(
+                f"The prompt and its answer take {length(built)} of the model's {self.limit} "
+                "tokens, which leaves none for the row. Shorten the instruction or the template."
+            )
+        while too_long - fitting > 1:
+            middle = (fitting + too_long) // 2
+            if length(attempt := build(text.cut(middle))) <= self.limit:
+                fitting, built = middle, attempt
+            else:
+                too_long = middle
+        return built, True
+
+    def _context(self, text: Rendered) -> _Context:
+        if self.kind is Kind.CAUSAL and len(text.after) > 1:
+            raise InputError(
+                "A causal model reads left to right, so it cannot see a column that comes after "
+                "{answer}. Move {answer} to the end of the template."
+            )
+        if self.chat:
+            messages, reply = text.chat()
+            try:
+                head, rest = self.text.chat(messages)
+            except TemplateError:
+                # Some chat templates refuse a system role.
+                content = "\n\n".join(message["content"] for message in messages)
+                head, rest = self.text.chat([{"role": "user", "content": content}])
+            return _Context(head, rest + reply)
+        before, after = text.plain()
+        if self.kind is Kind.CAUSAL:
+            return _Context(self.opening, before)
+        tail = self.text.encode(after) + self.text.closing
+        if self._mask is not None:
+            return _Context(self.opening, before, tail)
+        head = self.opening + self.text.encode(before.rstrip())
+        if after.strip() and self._sentinel is not None:
+            return _Context(head, "", tail, infill=True)
+        return _Context(head, "", tail)
+
+    def _find_answers(self, window: str, answers: tuple[str, ...], any_case: bool) -> Answers:
+        mask = self._mask if self.kind is Kind.MASKED else None
+        return Answers(self.text, window, answers, any_case=any_case, mask=mask)
+
+    def _build(
+        self, text: Rendered, words: tuple[str, ...], any_case: bool, soft: Placement | None
+    ) -> Query:
+        context = self._context(text)
+        lead = self.text.encode(context.open_text)
+        # Only the last word can merge with an answer, and rows mostly share it.
+        window = next(_LAST_WORD.finditer(context.open_text[-64:]))[0]
+        answers = self._answers(window, words, any_case)
+        if answers.dropped and lead[-len(answers.dropped) :] != answers.dropped:
+            answers = self._answers(context.open_text, words, any_case)
+        lead = lead[: len(lead) - len(answers.dropped)]
+        passes = tuple(self._pass(context, lead, b.fill, b.reads, soft) for b in answers.branches)
+        if self.kind is Kind.MASKED:
+            return Query(passes, answers, sum(len(one.ids) for one in passes))
+        shared = len(passes[0].ids) + len(passes[0].decoder) - len(answers.branches[0].fill)
+        return Query(passes, answers, shared + answers.added_tokens)
+
+    def _pass(
+        self,
+        context: _Context,
+        lead: Tokens,
+        fill: Tokens,
+        reads: tuple[tuple[int, int], ...],
+        soft: Placement | None,
+    ) -> Pass:
+        before = context.head + lead
+        if soft:
+            before = before[: soft.after] + soft.tokens + before[soft.after :]
+        decoder: Tokens = ()
+        if self.kind is Kind.CAUSAL:
+            before = before or (self.text.tokenizer.eos_token_id,)
+            ids, first = before + fill, len(before) - 1
+            around = (first - 2, first - 1, first)
+        elif self.kind is Kind.MASKED:
+            ids, first = before + fill + context.tail, len(before)
+            around = (first - 1, first, first + len(fill))
+        else:
+            # T5 names the gap and then fills it. BART copies its input up to the gap.
+            gap = self._sentinel if context.infill else self._mask
+            hole = () if gap is None else (gap,)
+            begun = self._decoder_start + (hole if context.infill else lead)
+            ids, decoder, first = before + hole + context.tail, begun + fill, len(begun) - 1
+            around = (len(before) - 1, len(before), len(before) + 1)
+        marks: list[tuple[int, int]] = []
+        if soft:
+            marks += [(soft.after + i, i) for i in range(len(soft.tokens))]
+            end = soft.after + len(soft.tokens)
+            # Each position takes one vector, so the slot's give way on a very short row.
+            near = enumerate(around if soft.at_slot else (), len(soft.tokens))
+            marks += [(position, i) for i, position in near if end <= position < len(ids)]
+        return Pass(ids, tuple(marks), tuple((first + at, token) for at, token in reads), decoder)

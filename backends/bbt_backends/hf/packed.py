@@ -1,0 +1,144 @@
+"""The tuned engines for masked and causal models: no padding, and no work done twice."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bbt_backends.hf.answers import shared_length
+from bbt_backends.hf.attention import PACKED, Rows, Tree
+from bbt_backends.hf.encode import Pass
+from bbt_backends.hf.engine import Batch, Engine
+from bbt_backends.hf.load import Model, first_position
+from bbt_backends.hf.modules import Focus, Head
+
+
+class PackedEngine(Engine, ABC):
+    """Lays a group's passes end to end as one sequence, with the population as the batch.
+
+    The batch holds one member up to the first layer at which members differ.
+    """
+
+    def __init__(self, model: Model, focus: Focus) -> None:
+        super().__init__(model)
+        self._focus = focus
+        model.set_output_embeddings(Head(model.get_output_embeddings(), focus))
+
+    @abstractmethod
+    def _lay_out(self, passes: Sequence[Pass]) -> Batch: ...
+
+    def _read(self, batch: Batch, offsets: list[Tensor], relative: bool) -> Tensor:
+        members = max(map(len, offsets), default=1)
+        layers_left = len(self.layers)
+
+        def on_attended() -> None:
+            # After the last attention, positions no longer affect one another.
+            nonlocal layers_left
+            layers_left -= 1
+            if not layers_left:
+                self._focus.positions = batch.slots
+
+        if relative:
+            self._focus.tokens, columns = batch.read_tokens.unique(return_inverse=True)
+        config = self.model.config
+        attention, config._attn_implementation = config._attn_implementation, PACKED
+        try:
+            with self.deep_offsets(batch.marked, batch.vectors, offsets, batch.tokens):
+                logits = self._logits(
+                    batch,
+                    members,
+                    inputs_embeds=self.embed(batch.ids, batch.marked, batch.vectors, offsets),
+                    on_attended=on_attended,
+                    **batch.extra,
+                )
+        finally:
+            config._attn_implementation = attention
+            self._focus.positions = self._focus.tokens = None
+        return logits[:, batch.read_slots, columns] if relative else self._normalise(batch, logits)
+
+
+class MaskedEngine(PackedEngine):
+    name = "packed"
+
+    def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
+        order = sorted(range(len(passes)), key=lambda i: len(passes[i].ids))
+        group: list[int] = []
+        tokens = 0
+        for i in order:
+            if group and (tokens + len(passes[i].ids)) * members > self.batch_tokens:
+                yield group
+                group, tokens = [], 0
+            group.append(i)
+            tokens += len(passes[i].ids)
+        yield group
+
+    def _lay_out(self, passes: Sequence[Pass]) -> Batch:
+        lengths = [len(one.ids) for one in passes]
+        placed = list(zip(np.cumsum([0, *lengths]).tolist(), passes, strict=False))
+        positions = np.concatenate([np.arange(n) for n in lengths]) + first_position(self.model)
+        return self._batch(
+            self.tensor([[token for one in passes for token in one.ids]]),
+            [(start + at, vector) for start, one in placed for at, vector in one.marks],
+            [(start + at, token) for start, one in placed for at, token in one.reads],
+            sum(lengths),
+            {"layout": Rows(lengths), "position_ids": self.tensor([positions])},
+        )
+
+
+class CausalEngine(PackedEngine):
+    """Merges passes into a tree, so a prompt is read once for all rows, and a row for all answers."""
+
+    name = "prefix tree"
+
+    def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
+        paths = [_path(one) for one in passes]
+        order = sorted(range(len(passes)), key=paths.__getitem__)
+        # The common prefix is read again for each group, so a long one must not crowd rows out.
+        common = shared_length(paths[order[0]], paths[order[-1]])
+        most = self.batch_tokens + min(common, 4 * self.batch_tokens)
+        group: list[int] = []
+        tokens = 0
+        for i in order:
+            added = len(paths[i]) - (shared_length(paths[group[-1]], paths[i]) if group else 0)
+            if group and tokens + added > most:
+                yield group
+                group, tokens, added = [], 0, len(paths[i])
+            group.append(i)
+            tokens += added
+        yield group
+
+    def _lay_out(self, passes: Sequence[Pass]) -> Batch:
+        """Passes come sorted, so each shares most with the one before, and the order is depth-first."""
+        nodes: list[tuple[int, int]] = []
+        depths: list[int] = []
+        reads: list[tuple[int, int]] = []
+        ends = np.zeros(sum(len(one.ids) for one in passes), np.int64)
+        previous: list[tuple[int, int]] = []
+        spine: list[int] = []
+        for one in passes:
+            path = _path(one)
+            shared = shared_length(previous, path)
+            spine[shared:] = range(len(nodes), len(nodes) + len(path) - shared)
+            nodes += path[shared:]
+            depths += range(shared, len(path))
+            ends[spine] = len(nodes)
+            reads += [(spine[at], token) for at, token in one.reads]
+            previous = path
+        extra: dict[str, Any] = {
+            "layout": Tree(ends[: len(nodes)], max(depths), self.device),
+            "position_ids": self.tensor([depths]),
+            # A four-dimensional mask tells transformers to build none of its own.
+            "attention_mask": torch.empty(1, 1, 0, 0, device=self.device),
+        }
+        ids = self.tensor([[token for token, _ in nodes]])
+        marks = [(i, vector) for i, (_, vector) in enumerate(nodes) if vector >= 0]
+        return self._batch(ids, marks, reads, len(nodes), extra)
+
+
+def _path(one: Pass) -> list[tuple[int, int]]:
+    """Tokens with their soft vectors: two passes share a node only where both agree."""
+    marks = dict(one.marks)
+    return [(token, marks.get(at, -1)) for at, token in enumerate(one.ids)]

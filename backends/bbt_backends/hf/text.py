@@ -1,0 +1,62 @@
+"""Tokenizes text so that it stays text."""
+
+import re
+from functools import lru_cache
+
+from bbt_backends.hf.load import Tokenizer
+
+Tokens = tuple[int, ...]
+
+
+class Text:
+    """A tokenizer for which `<mask>` or `</s>` in a row is a few ordinary characters."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
+        self._special = {
+            i: tokenizer.convert_ids_to_tokens(i) for i in special - {tokenizer.unk_token_id}
+        }
+        self._ids = {name: i for i, name in self._special.items()}
+        if tokenizer.unk_token_id is not None:
+            self._ids[tokenizer.unk_token] = tokenizer.unk_token_id
+        names = sorted(self._ids, key=len, reverse=True)
+        self._markers = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        self.encode = lru_cache(maxsize=256)(self._encode)
+        bare, wrapped = self._raw("a"), tokenizer("a")["input_ids"]
+        start = wrapped.index(bare[0])
+        self.opening: Tokens = tuple(wrapped[:start])
+        self.closing: Tokens = tuple(wrapped[start + len(bare) :])
+
+    def _raw(self, text: str) -> list[int]:
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, verbose=False
+        )
+        return list(encoded["input_ids"])
+
+    def _encode(self, text: str) -> Tokens:
+        ids = self._raw(text)
+        if self._special.keys().isdisjoint(ids):
+            return tuple(ids)
+        # SentencePiece keeps special tokens among its ordinary pieces, and finds them anyway.
+        spelled = (
+            self._raw(" ".join(self._special[i])) if i in self._special else [i] for i in ids
+        )
+        return tuple(i for part in spelled for i in part)
+
+    def chat(self, messages: list[dict[str, str]]) -> tuple[Tokens, str]:
+        """Apply the chat template: the ids up to its last special token, and the text after."""
+        stand_ins = [{**message, "content": f"\0{i}\0"} for i, message in enumerate(messages)]
+        frame = self.tokenizer.apply_chat_template(
+            stand_ins, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+
+        def fill(part: str) -> str:
+            return re.sub(r"\0(\d+)\0", lambda found: messages[int(found[1])]["content"], part)
+
+        *parts, rest = self._markers.split(frame)
+        ids: list[int] = []
+        for i, part in enumerate(parts):
+            ids += [self._ids[part]] if i % 2 else self.encode(fill(part))
+        return tuple(ids), fill(rest)

@@ -1,0 +1,1 @@
+"""The command line. It is the only part of bbt that prints."""

@@ -1,0 +1,1 @@
+"""Rows: reading them, finding their labels and splitting them."""

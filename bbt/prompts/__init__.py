@@ -1,0 +1,1 @@
+"""A prompt, its parts and its file."""

@@ -1,0 +1,98 @@
+"""`prompt.json`, and the `.safetensors` file of soft vectors beside it."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from pydantic import Field
+
+from bbt.errors import InputError
+from bbt.prompts.prompt import Prompt
+from bbt.prompts.soft import Placement, SoftPrompt
+from bbt.prompts.template import Template
+from bbt.prompts.verbalizer import Verbalizer
+from bbt.storage import Document, Record, digest, read_document, write_document, write_whole
+
+PROMPT_FILE = "prompt.json"
+
+
+class ModelName(Record):
+    name: str
+    revision: str
+
+
+class _SoftEntry(Record):
+    # The pattern keeps a prompt from elsewhere from naming a file outside its folder.
+    file: str = Field(pattern=r"^soft-[0-9a-f]{16}\.safetensors$")
+    placement: Placement
+
+
+class _PromptFile(Document):
+    model: ModelName
+    instruction: str
+    template: str
+    verbalizer: Verbalizer
+    soft: _SoftEntry | None
+
+
+def _vectors_name(vectors: bytes) -> str:
+    # Named by content, so that no crash can pair new vectors with an old prompt.json.
+    return f"soft-{digest(vectors)[:16]}.safetensors"
+
+
+def _serialise(prompt: Prompt, model: ModelName) -> tuple[_PromptFile, bytes]:
+    vectors, entry = b"", None
+    if prompt.soft:
+        vectors = safetensors.numpy.save({"offsets": np.ascontiguousarray(prompt.soft.offsets)})
+        entry = _SoftEntry(file=_vectors_name(vectors), placement=prompt.soft.placement)
+    content = _PromptFile(
+        model=model,
+        instruction=prompt.instruction,
+        template=prompt.template.text,
+        verbalizer=prompt.verbalizer,
+        soft=entry,
+    )
+    return content, vectors
+
+
+def prompt_digest(prompt: Prompt, model: ModelName) -> str:
+    return digest(_serialise(prompt, model)[0].model_dump(mode="json"))
+
+
+def save_prompt(folder: Path, prompt: Prompt, model: ModelName) -> None:
+    content, vectors = _serialise(prompt, model)
+    if content.soft:
+        write_whole(folder / content.soft.file, vectors)
+    write_document(folder / PROMPT_FILE, content)
+    for path in folder.glob(f"soft-{'[0-9a-f]' * 16}.safetensors"):
+        if not content.soft or path.name != content.soft.file:
+            path.unlink()
+
+
+def load_prompt(path: Path) -> tuple[Prompt, ModelName]:
+    """Read a run folder's prompt, or a prompt file."""
+    if path.is_dir():
+        path /= PROMPT_FILE
+        if not path.exists():
+            raise InputError(
+                f"{path.parent} holds no {PROMPT_FILE}. If its run was stopped, repeat the "
+                "optimize command to finish it."
+            )
+    content = read_document(path, _PromptFile)
+    soft = _load_soft(path.parent, content.soft) if content.soft else None
+    prompt = Prompt(Template(content.template), content.verbalizer, content.instruction, soft)
+    return prompt, content.model
+
+
+def _load_soft(folder: Path, entry: _SoftEntry) -> SoftPrompt:
+    path = folder / entry.file
+    try:
+        vectors = path.read_bytes()
+        if _vectors_name(vectors) != entry.file:
+            raise InputError(f"{path} is damaged: its content does not match its name.")
+        offsets = safetensors.numpy.load(vectors).get("offsets")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read the prompt's soft vectors: {error}") from error
+    if offsets is None or offsets.ndim != 3 or offsets.shape[1] != entry.placement.positions:
+        raise InputError(f"{path} does not hold the vectors that {PROMPT_FILE} describes.")
+    return SoftPrompt(entry.placement, offsets.astype(np.float32))

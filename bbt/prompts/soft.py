@@ -1,0 +1,102 @@
+"""Soft prompts, and populations of them in a random subspace."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bbt.arrays import Floats
+
+SLOT_POSITIONS = 3
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where soft vectors sit.
+
+    `tokens` are put into the input after its first `after` tokens, and each has a vector. With
+    `at_slot`, three more vectors go to the answer's slot and its neighbours.
+    """
+
+    tokens: tuple[int, ...]
+    after: int = 0
+    at_slot: bool = False
+
+    @property
+    def positions(self) -> int:
+        return len(self.tokens) + SLOT_POSITIONS * self.at_slot
+
+
+@dataclass(frozen=True, eq=False)
+class SoftPrompt:
+    """`offsets[layer, position]` is added to the token embeddings (layer 0) or a layer's input."""
+
+    placement: Placement
+    offsets: Floats  # (layers, positions, width), float32
+
+    def grown(self, layers: int, *, at_slot: bool = False) -> "SoftPrompt":
+        """The same prompt with room, filled with zeros, for more layers or the slot."""
+        placement = replace(self.placement, at_slot=at_slot or self.placement.at_slot)
+        had_layers, had_positions, _ = self.offsets.shape
+        room = (0, max(0, layers - had_layers)), (0, placement.positions - had_positions), (0, 0)
+        return SoftPrompt(placement, np.pad(self.offsets, room))
+
+
+@dataclass(frozen=True)
+class Subspace:
+    """The matrix A of p = p0 + Az (Sun et al. 2022), given by its seed.
+
+    It moves the first `positions` vectors of `len(scales)` layers from `first_layer` on. When z is
+    standard normal, the entries of Az in each layer have that layer's scale as their deviation.
+    """
+
+    seed: int
+    dimension: int
+    positions: int
+    width: int
+    scales: tuple[float, ...]
+    first_layer: int = 0
+
+    @property
+    def layers(self) -> range:
+        return range(self.first_layer, self.first_layer + len(self.scales))
+
+    @cached_property
+    def _matrix(self) -> Floats:
+        shape = (self.dimension, len(self.scales), self.positions * self.width)
+        matrix = np.random.default_rng(self.seed).standard_normal(shape, dtype=np.float32)
+        matrix *= np.array(self.scales, np.float32)[:, None] / np.float32(self.dimension**0.5)
+        return matrix.reshape(self.dimension, -1)
+
+    def project(self, points: Floats) -> Floats:
+        """(count, dimension) -> (count, layers, positions, width)."""
+        flat = points.astype(np.float32) @ self._matrix
+        return flat.reshape(len(points), len(self.scales), self.positions, self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """Soft prompts `base + A z`, one for each z in `points`; with no subspace, `base` alone."""
+
+    base: SoftPrompt
+    subspace: Subspace | None = None
+    points: Floats | None = None
+
+    def __len__(self) -> int:
+        return 1 if self.points is None else len(self.points)
+
+    def layers(self, members: slice = slice(None)) -> list[Floats]:
+        """Offsets by layer, each (members, positions, width).
+
+        A layer on which all members agree has one entry, so that a backend can share its work.
+        """
+        layers = [offsets[None] for offsets in self.base.offsets]
+        if self.subspace is not None and self.points is not None:
+            moves = self.subspace.project(self.points[members])
+            for i, layer in enumerate(self.subspace.layers):
+                layers[layer] = layers[layer].repeat(len(moves), axis=0)
+                layers[layer][:, : self.subspace.positions] += moves[:, i]
+        return layers
+
+    def member(self, index: int) -> SoftPrompt:
+        return replace(self.base, offsets=np.concatenate(self.layers(slice(index, index + 1))))

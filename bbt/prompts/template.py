@@ -1,0 +1,117 @@
+"""Templates, and the text that one gives for a row."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bbt.errors import InputError
+
+SLOT = "answer"
+_BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
+_BREAK = re.compile(r"\n|[.?!]['\")]*\s")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """One row under one prompt.
+
+    `before` and `after` lie either side of the answer. In both, the template's own text (even
+    places) alternates with the row's (odd places), so that a backend can cut the row alone.
+    """
+
+    instruction: str
+    before: tuple[str, ...]
+    after: tuple[str, ...] = ("",)
+
+    @property
+    def longest_field(self) -> int:
+        return max(map(len, self.before[1::2] + self.after[1::2]), default=0)
+
+    def cut(self, characters: int) -> "Rendered":
+        """Shorten each of the row's fields to at most this length."""
+
+        def shorten(parts: tuple[str, ...]) -> tuple[str, ...]:
+            return tuple(part[:characters] if i % 2 else part for i, part in enumerate(parts))
+
+        return replace(self, before=shorten(self.before), after=shorten(self.after))
+
+    def plain(self) -> tuple[str, str]:
+        """The text before and after the answer, for a model without chat roles."""
+        opening = f"{self.instruction}\n" if self.instruction else ""
+        return opening + "".join(self.before), "".join(self.after)
+
+    def chat(self) -> tuple[list[dict[str, str]], str]:
+        """The messages, and the words that begin the reply.
+
+        The reply begins with the template's unfinished last sentence: "It was " in
+        "{text} It was {answer}".
+        """
+        lead = self.before[-1]
+        start = max((found.end() for found in _BREAK.finditer(lead)), default=0)
+        question = "".join(self.before[:-1]) + lead[:start]
+        messages = [{"role": "system", "content": self.instruction}] if self.instruction else []
+        return [*messages, {"role": "user", "content": question.rstrip()}], lead[start:].lstrip()
+
+
+@dataclass(frozen=True)
+class Template:
+    """Text with `{column}` for inputs and `{answer}` for the slot. `{{` and `}}` are braces.
+
+    Without a slot, the answer follows the text.
+    """
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not self.columns:
+            raise InputError(
+                f"The template {self.text!r} names no input column. Add one, as in "
+                '"{text} It was {answer}."'
+            )
+
+    @cached_property
+    def _halves(self) -> tuple[list[str], list[str]]:
+        parts = _parse(self.text)
+        slots = [i for i in range(1, len(parts), 2) if parts[i] == SLOT]
+        if len(slots) > 1:
+            raise InputError(f"The template {self.text!r} has more than one {{answer}}.")
+        if slots:
+            return parts[: slots[0]], parts[slots[0] + 1 :]
+        if not parts[-1][-1:].isspace():
+            parts[-1] += " " if parts[-1] else "\n"
+        return parts, [""]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        before, after = self._halves
+        return tuple(dict.fromkeys(before[1::2] + after[1::2]))
+
+    def fill(self, row: Mapping[str, str], instruction: str = "") -> Rendered:
+        before, after = (
+            tuple(row[part] if i % 2 else part for i, part in enumerate(half))
+            for half in self._halves
+        )
+        return Rendered(instruction, before, after)
+
+
+def _parse(text: str) -> list[str]:
+    """Split into literals and names, by turns.
+
+    `str.format` would read the `.`, `:` and `[` of a column's name as syntax.
+    """
+    parts, done = [""], 0
+    for found in _BRACES.finditer(text):
+        parts[-1] += text[done : found.start()]
+        done = found.end()
+        if found[1]:
+            parts += [found[1], ""]
+        elif found[0] in ("{{", "}}"):
+            parts[-1] += found[0][0]
+        else:
+            raise InputError(
+                f"The template has a stray {found[0]!r} at character {found.start() + 1}. "
+                "Write {column} for an input, and {{ or }} for a brace."
+            )
+    parts[-1] += text[done:]
+    return parts

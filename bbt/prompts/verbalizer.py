@@ -1,0 +1,57 @@
+"""From the log-probabilities of words to the probabilities of labels."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
+
+from bbt.arrays import Floats
+from bbt.storage import Record
+
+Label = StrictStr | StrictBool | StrictInt | StrictFloat
+
+
+class Calibration(Record):
+    """Label logits are `scale * score + bias`."""
+
+    scale: float = Field(gt=0)
+    bias: tuple[float, ...]
+
+    def apply(self, scores: Floats) -> Floats:
+        return self.scale * scores + np.array(self.bias)
+
+
+class Verbalizer(Record):
+    """The words that stand for each label. With `any_case`, their usual spellings count too."""
+
+    labels: tuple[Label, ...] = Field(min_length=2)
+    words: tuple[tuple[str, ...], ...]
+    any_case: bool = False
+    calibration: Calibration | None = None
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if len(self.words) != len(self.labels) or not all(self.words):
+            raise ValueError("every label needs at least one word")
+        if self.calibration and len(self.calibration.bias) != len(self.labels):
+            raise ValueError("the calibration needs one bias for each label")
+        return self
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        return tuple(word for words in self.words for word in words)
+
+    def scores(self, logprobs: Floats) -> Floats:
+        """(..., answers) -> (..., labels): the log of each label's total probability."""
+        starts = np.cumsum([0, *map(len, self.words[:-1])])
+        return np.logaddexp.reduceat(logprobs.astype(np.float64), starts, axis=-1)
+
+    def read(self, scores: Floats) -> Floats:
+        """Calibrate label scores and normalise them into log-probabilities."""
+        return log_softmax(self.calibration.apply(scores) if self.calibration else scores)
+
+
+def log_softmax(logits: Floats) -> Floats:
+    # SciPy has this too, but its import would double the start-up time of a prediction.
+    normalised: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    return normalised

@@ -1,0 +1,1 @@
+"""A run: its options, plan, folder and result."""

@@ -1,0 +1,1 @@
+"""From log-probabilities to losses, metrics and a verdict."""

@@ -1,0 +1,92 @@
+"""What a backend is. Methods know a model through this and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from bbt.arrays import Floats, Ints
+from bbt.prompts.soft import Population, SoftPrompt
+from bbt.prompts.template import Rendered
+from bbt.storage import Record
+
+
+class Capability(StrEnum):
+    CHOSEN_TOKENS = "chosen-token log-probabilities"
+    MASK_FILLING = "mask filling"
+    GENERATION = "text generation"
+    SOFT_INPUT = "soft prompts at the input"
+    LAYER_INPUT = "soft prompts at every layer"
+
+
+class Facts(Record):
+    """What a backend publishes about its model."""
+
+    name: str  # as `--model` takes it
+    revision: str
+    capabilities: tuple[Capability, ...]
+    endpoint: str = ""  # empty for a model in this process
+    engine: str = ""  # how the model is run, in words
+    vocabulary: int = 0
+    width: int = 0
+    start_tokens: int = 0  # special tokens that open every input
+    scales: tuple[float, ...] = ()  # deviation of the embeddings, then of each later layer's input
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreRequest:
+    """Every text under every soft prompt. Each pair is one query."""
+
+    texts: tuple[Rendered, ...]
+    answers: tuple[str, ...]
+    soft: Population | None = None
+    any_case: bool = False  # also count each answer in lower case and capitalised
+    relative: bool = False  # a query's scores may all be off by one constant, if that saves work
+
+    @property
+    def members(self) -> int:
+        return len(self.soft) if self.soft else 1
+
+    @property
+    def queries(self) -> int:
+        return self.members * len(self.texts)
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """For each text: the input tokens of one query, and whether the row had to be cut."""
+
+    tokens: Ints
+    cut: tuple[bool, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GenerateRequest:
+    texts: tuple[Rendered, ...]
+    max_tokens: int
+    soft: SoftPrompt | None = None
+    temperature: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    input_tokens: int
+    output_tokens: int
+
+
+class Backend(Protocol):
+    @property
+    def facts(self) -> Facts: ...
+
+    def tokenize(self, text: str) -> tuple[int, ...]:
+        """The ids of plain text, without special tokens."""
+
+    def measure(self, request: ScoreRequest) -> Sizes:
+        """Size a request without sending it. Raises `InputError` if it cannot be answered."""
+
+    def score(self, request: ScoreRequest, on_done: Callable[[int], None] | None = None) -> Floats:
+        """Log-probabilities, (members, texts, answers). `on_done` hears the queries done so far."""
+
+    def generate(self, request: GenerateRequest) -> list[Generation]: ...

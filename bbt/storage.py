@@ -1,0 +1,71 @@
+"""Versioned files that are either whole or absent, and digests of their content."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from bbt.errors import InputError, explain
+
+FORMAT_VERSION = 1
+
+
+class Record(BaseModel):
+    """Frozen, validated data that can be stored as JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Document(Record):
+    """A record that is a file of its own."""
+
+    format_version: int = FORMAT_VERSION
+
+
+D = TypeVar("D", bound=Document)
+
+
+def digest(*parts: object) -> str:
+    """Hash bytes and JSON values. The result is the same in every process."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode()
+        hasher.update(len(data).to_bytes(8, "big"))
+        hasher.update(data)
+    return hasher.hexdigest()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replace a file so that a crash leaves the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.part")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_document(path: Path, document: Document) -> None:
+    write_whole(path, document.model_dump_json(indent=1).encode() + b"\n")
+
+
+def read_document(path: Path, schema: type[D]) -> D:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if version == FORMAT_VERSION:
+            return schema.model_validate(content)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged: {explain(error)}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if version is None:
+        raise InputError(f"{path} has no format_version, so bbt did not write it.")
+    raise InputError(
+        f"{path} has format version {version}, and this bbt reads {FORMAT_VERSION}. Upgrade bbt."
+    )
