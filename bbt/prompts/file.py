@@ -21,14 +21,21 @@ class ModelName(Record):
     revision: str
 
 
+class Origin(Record):
+    """The model that a prompt was tuned on, the column that it answers, and the run's metric."""
+
+    model: ModelName
+    label: str
+    metric: str
+
+
 class _SoftEntry(Record):
     # The pattern keeps a prompt from elsewhere from naming a file outside its folder.
     file: str = Field(pattern=r"^soft-[0-9a-f]{16}\.safetensors$")
     placement: Placement
 
 
-class _PromptFile(Document):
-    model: ModelName
+class _PromptFile(Origin, Document):
     instruction: str
     template: str
     verbalizer: Verbalizer
@@ -40,13 +47,13 @@ def _vectors_name(vectors: bytes) -> str:
     return f"soft-{digest(vectors)[:16]}.safetensors"
 
 
-def _serialise(prompt: Prompt, model: ModelName) -> tuple[_PromptFile, bytes]:
+def _serialise(prompt: Prompt, origin: Origin) -> tuple[_PromptFile, bytes]:
     vectors, entry = b"", None
     if prompt.soft:
         vectors = safetensors.numpy.save({"offsets": np.ascontiguousarray(prompt.soft.offsets)})
         entry = _SoftEntry(file=_vectors_name(vectors), placement=prompt.soft.placement)
     content = _PromptFile(
-        model=model,
+        **dict(origin),
         instruction=prompt.instruction,
         template=prompt.template.text,
         verbalizer=prompt.verbalizer,
@@ -55,12 +62,12 @@ def _serialise(prompt: Prompt, model: ModelName) -> tuple[_PromptFile, bytes]:
     return content, vectors
 
 
-def prompt_digest(prompt: Prompt, model: ModelName) -> str:
-    return digest(_serialise(prompt, model)[0].model_dump(mode="json"))
+def prompt_digest(prompt: Prompt, origin: Origin) -> str:
+    return digest(_serialise(prompt, origin)[0].model_dump(mode="json"))
 
 
-def save_prompt(folder: Path, prompt: Prompt, model: ModelName) -> None:
-    content, vectors = _serialise(prompt, model)
+def save_prompt(folder: Path, prompt: Prompt, origin: Origin) -> None:
+    content, vectors = _serialise(prompt, origin)
     if content.soft:
         write_whole(folder / content.soft.file, vectors)
     write_document(folder / PROMPT_FILE, content)
@@ -69,7 +76,7 @@ def save_prompt(folder: Path, prompt: Prompt, model: ModelName) -> None:
             path.unlink()
 
 
-def load_prompt(path: Path) -> tuple[Prompt, ModelName]:
+def load_prompt(path: Path) -> tuple[Prompt, Origin]:
     """Read a run folder's prompt, or a prompt file."""
     if path.is_dir():
         path /= PROMPT_FILE
@@ -81,7 +88,7 @@ def load_prompt(path: Path) -> tuple[Prompt, ModelName]:
     content = read_document(path, _PromptFile)
     soft = _load_soft(path.parent, content.soft) if content.soft else None
     prompt = Prompt(Template(content.template), content.verbalizer, content.instruction, soft)
-    return prompt, content.model
+    return prompt, Origin(model=content.model, label=content.label, metric=content.metric)
 
 
 def _load_soft(folder: Path, entry: _SoftEntry) -> SoftPrompt:

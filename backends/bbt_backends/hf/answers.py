@@ -37,7 +37,9 @@ class Answers:
         ]
         kept = min(shared_length(alone, forms[0]) for forms in joined)
         self.dropped = alone[kept:]
-        spelled = _spellings(answers, [[f[kept:] for f in fs if f[:kept] == alone[:kept]] for fs in joined])
+        spelled = _spellings(
+            answers, [[f[kept:] for f in fs if f[:kept] == alone[:kept]] for fs in joined]
+        )
         self._starts = np.cumsum([0, *map(len, spelled[:-1])])
         spellings = [spelling for forms in spelled for spelling in forms]
         self.longest = max(map(len, spellings))
@@ -46,7 +48,9 @@ class Answers:
         self._first_reads = np.cumsum([0, *map(len, spellings[:-1])])
         # Masks fix an answer's length. Left to right, "1" also begins "12" and must not claim it.
         self._longer = {} if mask is not None else _extensions(spellings)
-        self.added_tokens = len({b.fill[: i + 1] for b in self.branches for i in range(len(b.fill))})
+        self.added_tokens = len(
+            {b.fill[: i + 1] for b in self.branches for i in range(len(b.fill))}
+        )
 
     def combine(self, reads: Floats) -> Floats:
         """(members, the branches' reads in order) -> (members, answers)."""

@@ -66,7 +66,10 @@ class Encoder:
             raise InputError("This masked model's tokenizer has no mask token.")
         if self.kind is Kind.SEQ2SEQ:
             start = model.generation_config.decoder_start_token_id
-            self._decoder_start = (tokenizer.pad_token_id if start is None else start, *self.opening)
+            self._decoder_start = (
+                tokenizer.pad_token_id if start is None else start,
+                *self.opening,
+            )
         if self.chat and self.text.chat([{"role": "user", "content": ""}])[0][:1] != self.opening:
             self.opening = ()
         # A search asks for the same rows in every generation.

@@ -74,7 +74,10 @@ def _generate_batch(
 
 def _stop_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
     configured = engine.model.generation_config.eos_token_id
-    stops = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    stops = [
+        tokenizer.eos_token_id,
+        *(configured if isinstance(configured, list) else [configured]),
+    ]
     # T5 ends the filling of one gap by naming the next.
     stops.append(tokenizer.get_added_vocab().get("<extra_id_1>"))
     return [token for token in dict.fromkeys(stops) if token is not None]

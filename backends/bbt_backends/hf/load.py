@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from transformers.models.auto import modeling_auto
 
 from bbt.errors import InputError
@@ -83,8 +84,11 @@ def load_checkpoint(name: str) -> tuple[Model, Tokenizer]:
 def identify(name: str, model: Model) -> tuple[str, str]:
     """A name that works from any directory, and a revision that changes with the weights."""
     local = Path(name).is_dir()
-    revision = None if local else getattr(model.config, "_commit_hash", None)
-    if not revision:
+    cached = None if local else try_to_load_from_cache(name, "config.json")
+    if isinstance(cached, str):
+        # The hub's cache names each snapshot's folder after its commit.
+        revision = Path(cached).parent.name
+    else:
         samples = (
             weight.detach().flatten()[:: max(1, weight.numel() // 509)].float().cpu()
             for weight in model.parameters()

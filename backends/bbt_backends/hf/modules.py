@@ -30,6 +30,8 @@ class Dense(nn.Module):
         self.weight, self.bias = weight, bias
         self.dtype = torch.float32
         self.gelu = False
+        self.flops = 0  # done so far, to set against the hardware's peak
+        self._outputs = len(weight)
         self._focus = focus
         self._prepacked = False
 
@@ -51,6 +53,7 @@ class Dense(nn.Module):
 
     def _product(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.dtype)
+        self.flops += 2 * inputs.numel() * self._outputs
         outputs: Tensor
         if self._prepacked:
             activation, variant = ("gelu", "none") if self.gelu else ("none", "")

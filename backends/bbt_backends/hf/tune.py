@@ -108,7 +108,11 @@ def _tuned_engine(config: Any, context: int) -> Callable[[Model, Focus], Engine]
     # Packed attention knows no window, and no positions that stretch with the batch's longest row.
     window = getattr(config, "sliding_window", None) or context
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if window < context or rope in ("dynamic", "longrope") or hasattr(config, "quantization_config"):
+    if (
+        window < context
+        or rope in ("dynamic", "longrope")
+        or hasattr(config, "quantization_config")
+    ):
         return None
     return _TUNED.get(config.model_type)
 

@@ -1,0 +1,3 @@
+from bbt.cli.app import main
+
+main()

@@ -1,0 +1,169 @@
+"""The commands and their options."""
+
+import json
+import os
+import sys
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import bbt
+from bbt.cli import display
+
+app = typer.Typer(
+    help="Optimize prompts for language models that can only be queried.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .jsonl file.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that optimize wrote.")]
+OtherModel = Annotated[str | None, _option("SCHEME:NAME", "Default: the run's model.", "--model")]
+LabelColumn = Annotated[str | None, _option("COLUMN", "The answer column. Default: label.")]
+Metric = Annotated[str | None, _option("NAME", "accuracy, macro_f1, mcc or log_loss.")]
+Device = Annotated[str | None, _option("NAME", "For hf: models. Default: CUDA, MPS, else cpu.")]
+Dtype = Annotated[str | None, _option("NAME", "For hf: models. auto, float32, bfloat16, float16.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+@app.command()
+def optimize(
+    context: typer.Context,
+    data: Data,
+    model: Annotated[str, _option("SCHEME:NAME", "For example hf:FacebookAI/roberta-base.")],
+    out: Annotated[Path, _option("RUN", "The run folder. The same command resumes it.")],
+    label: LabelColumn = None,
+    task: Annotated[str | None, _option("KIND", "classify, for a column named output.")] = None,
+    template: Annotated[str | None, _option("TEXT", 'As in "{text} It was {answer}."')] = None,
+    instruction: Annotated[str | None, _option("TEXT", "Your present prompt.")] = None,
+    label_words: Annotated[
+        str | None, _option("JSON", '{"negative": ["bad"], ...}. Default: the label names.')
+    ] = None,
+    method: Annotated[
+        str | None, _option("NAMES", "auto, none, or a chain of calibrate, soft, bbt, bbtv2.")
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, _option("METHOD.KEY=VALUE", "A method's setting.", "--set")
+    ] = None,
+    config: Annotated[Path | None, _option("FILE.toml", "Settings, a table a method.")] = None,
+    metric: Metric = None,
+    shots: Annotated[
+        int | None, _option("K", "Use K rows a class for training and K for selection.")
+    ] = None,
+    holdout: Annotated[
+        str | None, _option("FRACTION|FILE", "Rows for the verdict alone. Default: up to a third.")
+    ] = None,
+    group_by: Annotated[str | None, _option("COLUMN", "Keep related rows on one side.")] = None,
+    max_queries: Annotated[int | None, _option("N", "Default: 10000, if no cap is given.")] = None,
+    max_tokens: Annotated[int | None, _option("N", "A cap on input and output tokens.")] = None,
+    max_cost: Annotated[float | None, _option("USD", "A cap on dollars. Needs --price.")] = None,
+    price: Annotated[str | None, _option("IN,OUT", "Dollars a million tokens.")] = None,
+    seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and stop.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Search for a better prompt, and test it on held-out rows."""
+    from bbt.runs.options import Options
+
+    options = {
+        k: v for k, v in context.params.items() if k in Options.model_fields and v is not None
+    }
+    options["settings"] = _settings(config, assignments or [])
+    if label_words is not None:
+        options["label_words"] = _parse_json(label_words)
+    if dry_run:
+        preview = bbt.dry_run(data, model=model, out=out, **options)
+        print(preview.model_dump_json() if as_json else display.describe_plan(preview))
+        return
+    with display.Bar("queries") as bar:
+        result = bbt.optimize(
+            data,
+            model=model,
+            out=out,
+            on_plan=lambda preview: display.say(display.describe_plan(preview)),
+            on_progress=lambda progress: bar.show(progress.stage, progress.queries, progress.total),
+            **options,
+        )
+    print(result.model_dump_json() if as_json else display.describe_result(result, out))
+
+
+@app.command()
+def predict(
+    run: Run, data: Data, model: OtherModel = None, device: Device = None, dtype: Dtype = None
+) -> None:
+    """Label rows: one JSON line a row, in input order."""
+    predictor = bbt.load(run, model=model, device=device, dtype=dtype)
+    # On a terminal the lines themselves show progress, and a bar would be drawn through them.
+    with display.Bar("rows", hidden=sys.stdout.isatty()) as bar:
+        for prediction in predictor.stream(data, lambda *done: bar.show("predict", *done)):
+            print(json.dumps(prediction), flush=True)
+
+
+@app.command()
+def evaluate(
+    run: Run,
+    data: Data,
+    label: LabelColumn = None,
+    metric: Metric = None,
+    model: OtherModel = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Score a run's prompt on labelled rows."""
+    predictor = bbt.load(run, model=model, device=device, dtype=dtype)
+    with display.Bar("rows") as bar:
+        result = predictor.evaluate(
+            data, metric=metric, label=label, on_rows=lambda *done: bar.show("evaluate", *done)
+        )
+    summary = f"{result['metric']} {result['score']:.3f} on {result['rows']:,} rows"
+    print(json.dumps(result) if as_json else summary)
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise bbt.InputError(
+            f"--label-words is not JSON ({error}). Write it as "
+            """'{"negative": ["bad"], "positive": ["great"]}'."""
+        ) from error
+
+
+def _settings(config: Path | None, assignments: list[str]) -> dict[str, Any]:
+    try:
+        settings = tomllib.loads(config.read_text("utf-8-sig")) if config else {}
+    except (OSError, ValueError) as error:
+        raise bbt.InputError(f"Cannot read --config {config}: {error}") from error
+    if loose := [name for name, table in settings.items() if not isinstance(table, dict)]:
+        raise bbt.InputError(f"In {config}, put {loose[0]!r} under a method's table, like [soft].")
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        method, dot, key = name.partition(".")
+        if not (equals and dot):
+            raise bbt.InputError(f"--set {assignment} is not of the form METHOD.KEY=VALUE.")
+        settings.setdefault(method, {})[key] = value
+    return settings
+
+
+def main() -> None:
+    """Exit 2 for bad input and 3 for a failure that resumes. Typer gives 130 for Ctrl-C."""
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    display.show_logs()
+    try:
+        app()
+    except bbt.BbtError as error:
+        display.say(f"Error: {error}")
+        sys.exit(2 if isinstance(error, bbt.InputError) else 3)

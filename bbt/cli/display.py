@@ -1,0 +1,127 @@
+"""What the command line shows. Progress and notices go to stderr."""
+
+import logging
+import shlex
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from bbt.runs.result import Bill, Preview, Result
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks stderr up each time, since a live bar replaces it to print above itself.
+        say(record.getMessage())
+
+
+def show_logs() -> None:
+    for package in ("bbt", "bbt_backends"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Notices()], False
+        logger.setLevel(logging.INFO)
+
+
+class Bar:
+    """A progress bar on a terminal. In a log, a line now and then."""
+
+    def __init__(self, unit: str, *, hidden: bool = False) -> None:
+        self._unit, self._hidden = unit, hidden
+        self._live: Progress | None = None
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        if self._hidden:
+            return
+        if self._live is None and sys.stderr.isatty():
+            self._live = self._start()
+        if self._live:
+            task = self._live.task_ids[0]
+            self._live.update(task, description=stage, completed=done, total=total)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            say(f"{stage}: {done:,} of {total:,} {self._unit}")
+
+    def _start(self) -> "Progress":
+        from rich import console, progress
+
+        live = progress.Progress(
+            "{task.description}",
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            self._unit,
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        live.add_task("")
+        live.start()
+        return live
+
+
+def describe_plan(plan: "Preview") -> str:
+    lines = [
+        f"Model     {plan.model} ({plan.engine})",
+        f"Baseline  {plan.baseline.template!r}, {len(plan.labels)} labels",
+    ]
+    if plan.baseline.instruction:
+        lines.append(f"          after {plan.baseline.instruction!r}")
+    lines += [
+        f"Stage     {stage.method}: up to {stage.queries:,} queries, on {stage.train_rows:,} "
+        f"training and {stage.selection_rows:,} selection rows"
+        for stage in plan.stages
+    ]
+    lines.append(f"Verdict   on {plan.holdout_rows:,} held-out rows")
+    return "\n".join([*lines, f"At most   {_describe_bill(plan.usage)}"])
+
+
+def describe_result(result: "Result", out: Path) -> str:
+    difference = result.difference
+    if result.verdict == "untested":
+        lines = ["Verdict: untested. No rows were held out, so there is no score to show."]
+    elif not result.methods:
+        lines = [
+            f"The baseline's {result.metric} is {result.baseline.score:.3f} on "
+            f"{result.rows.holdout:,} held-out rows."
+        ]
+    else:
+        lines = [
+            f"Verdict: {result.verdict}. On {result.rows.holdout:,} held-out rows, {result.metric} "
+            f"went from {result.baseline.score:.3f} to {result.best.score:.3f}.",
+            f"The gain is {difference.estimate:+.3f} (95% interval {difference.low:+.3f} to "
+            f"{difference.high:+.3f}).",
+        ]
+        if result.verdict == "unclear":
+            lines.append(f"These rows could only show a gain above {difference.detectable:.3f}.")
+        if result.verdict == "worse":
+            lines.append("The baseline is kept.")
+        if result.looks > 1:
+            lines.append(
+                f"The interval is wider because this is look {result.looks} at these rows."
+            )
+    lines.append(f"Spent {_describe_bill(result.usage)} in {result.seconds.search:,.1f} s.")
+    return "\n".join([*lines, f"Next: bbt predict {shlex.quote(str(out))} DATA"])
+
+
+def _describe_bill(bill: "Bill") -> str:
+    cost = "" if bill.cost_usd is None else f", ${bill.cost_usd:,.4f}"
+    return f"{bill.queries:,} queries, {bill.input_tokens + bill.output_tokens:,} tokens{cost}"

@@ -1,0 +1,17 @@
+"""The tasks that the benchmarks use. Each is DATA/NAME/{train,test}.jsonl with text and label."""
+
+from typing import Any
+
+TASKS: dict[str, dict[str, Any]] = {
+    # The template and words of Sun et al. (2022).
+    "sst2": {
+        "template": "{text} . It was {answer} .",
+        "label_words": {"negative": ["bad"], "positive": ["great"]},
+    },
+    # That paper has no TREC. This follows its AG News template, and "Expression" stands in for
+    # "Abbreviation", which is three tokens.
+    "trec": {
+        "template": "{answer} question: {text}",
+        "label_words": {"Abbreviation": ["Expression"]},
+    },
+}

@@ -1,0 +1,48 @@
+import csv
+import json
+
+import pytest
+
+from fakes import ScriptedBackend, make_rows
+
+
+@pytest.fixture
+def backend():
+    return ScriptedBackend()
+
+
+@pytest.fixture
+def rows():
+    return make_rows(240)
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text, bytes or rows to a file in the test's folder."""
+
+    def write(name, content):
+        path = tmp_path / name
+        if isinstance(content, list) and path.suffix == ".jsonl":
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        if isinstance(content, list):
+            with path.open("w", newline="", encoding="utf-8") as file:
+                delimiter = "\t" if path.suffix == ".tsv" else ","
+                writer = csv.DictWriter(file, list(content[0]), delimiter=delimiter)
+                writer.writeheader()
+                writer.writerows(content)
+        else:
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A small RoBERTa with random weights, saved as a user's own checkpoint would be."""
+    from tiny import build
+
+    folder = tmp_path_factory.mktemp("model")
+    for part in build("roberta"):
+        part.save_pretrained(folder)
+    return folder

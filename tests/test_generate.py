@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+import torch
+
+import tiny
+from bbt import InputError
+from bbt.prompts.soft import Population
+from bbt.service.protocol import GenerateRequest, ScoreRequest
+from bbt_backends.hf.backend import LocalBackend
+from test_engine import population, render
+
+TEXTS = ["Short.", "A rather longer row of text.", "Another one."]
+
+
+def local(architecture):
+    return LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "t5", "gpt_neox"])
+def test_greedy_text_is_the_stock_models(architecture):
+    model, tokenizer = tiny.build(architecture)
+    written = local(architecture).generate(GenerateRequest(render(TEXTS, "{text} So {answer}"), 4))
+    for text, generation in zip(TEXTS, written, strict=True):
+        inputs = tokenizer(f"{text} So", return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, -4:]
+        assert generation.text == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert generation.output_tokens == 4
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "t5", "bart"])
+def test_a_soft_prompt_acts_alike_alone_and_in_a_batch(architecture):
+    backend, texts = local(architecture), render(TEXTS)
+    soft = population(backend.facts, size=3).member(0)
+    together = backend.generate(GenerateRequest(texts, 4, soft))
+    assert together == [backend.generate(GenerateRequest((t,), 4, soft))[0] for t in texts]
+    plain = backend.generate(GenerateRequest(texts, 4))
+    assert [g.text for g in together] != [g.text for g in plain]
+
+
+def test_generation_and_scoring_see_the_same_soft_prompt():
+    backend, texts = local("llama"), render(TEXTS[:1], "{text} So:{answer}")
+    soft = population(backend.facts, size=1).member(0)
+    word = backend.generate(GenerateRequest(texts, 1, soft))[0].text
+    others = [tiny.tokenizer(tiny.SMOL).decode(i) for i in range(3000, 3300)]
+    answers = (word, *(other for other in others if other.strip().isalpha() and other != word))
+    assert np.argmax(backend.score(ScoreRequest(texts, answers, Population(soft)))) == 0
+
+
+def test_sampling_follows_its_seed_and_leaves_torchs_generator_alone():
+    backend = local("gpt2")
+    state = torch.get_rng_state()
+    first, again, other = (
+        backend.generate(GenerateRequest(render(TEXTS), 4, temperature=1.0, seed=seed))
+        for seed in (0, 0, 1)
+    )
+    assert first == again != other
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_chat_model_answers():
+    texts = render(["What is the capital of France?"], "{text} The capital is {answer}")
+    assert "Paris" in LocalBackend.load(tiny.CHAT).generate(GenerateRequest(texts, 3))[0].text
+
+
+def test_a_masked_model_refuses():
+    with pytest.raises(InputError, match="cannot generate"):
+        local("roberta").generate(GenerateRequest(render(TEXTS), 4))

@@ -1,0 +1,101 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import bbt
+from bbt.methods import METHODS
+from bbt.methods.surrogate import LinearScores
+from fakes import LAYERS, TEMPLATE, WIDTH, ScriptedBackend, make_rows
+
+SMALL = {name: {"dimension": 10, "tokens": 2} for name in ("bbt", "bbtv2")}
+SMALL["soft"] = {"dimension": 30}
+
+
+def run(backend, out, rows=None, **options):
+    options = {"template": TEMPLATE, "settings": SMALL, **options}
+    return bbt.optimize(rows or make_rows(900), model=backend, out=out, **options)
+
+
+@pytest.mark.parametrize("method", [*METHODS, "bbt,soft", "soft,bbtv2,calibrate"])
+def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, backend, tmp_path, write):
+    held = write("held.jsonl", make_rows(300, seed=1))
+    result = run(backend, tmp_path / "run", method=method, holdout=held, max_queries=20_000)
+    assert (result.verdict, result.methods) == ("better", tuple(method.split(",")))
+    assert result.usage.queries == backend.queries <= 20_000
+    assert bbt.load(tmp_path / "run", model=backend).evaluate(held)["score"] == result.best.score
+
+
+@pytest.mark.parametrize("deep", [True, False])
+def test_soft_beats_calibration_with_or_without_layers(deep, tmp_path):
+    backend = ScriptedBackend(deep=deep)
+    soft, calibrated = (run(backend, tmp_path / m, method=m) for m in ("soft", "calibrate"))
+    assert soft.best.score > calibrated.best.score + 0.05
+    saved = bbt.load(tmp_path / "soft").prompt.soft
+    assert (len(saved.offsets), saved.placement.at_slot) == (LAYERS if deep else 1, deep)
+
+
+def test_soft_stops_when_the_selection_rows_stop_gaining(tmp_path):
+    backend = ScriptedBackend(learnable=0)
+    result = run(backend, tmp_path, method="soft", shots=16, max_queries=10**6)
+    assert result.usage.queries < 30_000
+
+
+def test_the_papers_settings(backend, tmp_path):
+    for method, sigma, alpha in (("bbt", 1, 1), ("bbtv2", 0.2, 0.2)):
+        backend.requests.clear()
+        settings = {method: {"calls": 120}}
+        run(backend, tmp_path / method, method=method, settings=settings, shots=16, holdout=0)
+        searches = [r.soft for r in backend.requests if r.members > 1]
+        first = searches[0]
+        assert first.base.placement.tokens == tuple(range(1000, 1050))
+        assert first.points.shape == (20, 500)
+        assert first.points.std() == pytest.approx(sigma, rel=0.05)
+        assert first.layers()[0].std() == pytest.approx(alpha, rel=0.05)
+        turns = [soft.subspace.first_layer for soft in searches]
+        assert turns == ([0] * 6 if method == "bbt" else [0, 1, 2] * 2)
+        # Selection comes after call 100 and at the end, unless the best is the same by then.
+        assert [r.members for r in backend.requests][:7] == [20] * 5 + [1, 20]
+
+
+def test_a_flat_generation_does_not_end_the_search(backend, tmp_path):
+    score = backend.score
+    backend.score = lambda request, _: score(request) * (len(backend.requests) > 5)
+    assert run(backend, tmp_path, method="bbt", shots=16, max_queries=20_000).verdict == "better"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_that_says_nothing_gives_a_valid_prompt(method, backend, tmp_path):
+    score = backend.score
+    backend.score = lambda request, _: score(request) * 0
+    assert run(backend, tmp_path, method=method).verdict != "worse"
+    (prediction,) = bbt.load(tmp_path, model=backend).predict(make_rows(2)[:1])
+    assert prediction["probabilities"]["bad"] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize("method", ["calibrate", "soft"])
+def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
+    backend = ScriptedBackend(bias=-2, learnable=0)
+    run(backend, tmp_path, make_rows(900, (0.95, 0.05)), method=method)
+    predictions = bbt.load(tmp_path, model=backend).predict(make_rows(400, (0.95, 0.05), seed=1))
+    assert np.mean([p["probabilities"]["bad"] for p in predictions]) == pytest.approx(0.95, abs=0.03)
+
+
+def test_auto_follows_the_capabilities_and_the_budget(tmp_path):
+    assert run(ScriptedBackend(), tmp_path / "a").methods == ("soft",)
+    assert run(ScriptedBackend(soft=False), tmp_path / "b").methods == ("calibrate",)
+    assert run(ScriptedBackend(), tmp_path / "c", max_queries=150).methods == ("calibrate",)
+    with pytest.raises(bbt.InputError, match="bbtv2 needs soft prompts at every layer"):
+        run(ScriptedBackend(deep=False), tmp_path / "d", method="bbtv2")
+
+
+def test_the_linear_model_learns_true_slopes():
+    rng = np.random.default_rng(0)
+    slopes, model = rng.normal(size=(WIDTH, 5, 2)), LinearScores(WIDTH, 5, 2)
+    errors = []
+    for _ in range(4):
+        steps = rng.normal(size=(6, WIDTH))
+        model.observe(steps, np.tensordot(steps, slopes, 1))
+        errors.append(np.linalg.norm(model._slopes - slopes.reshape(WIDTH, -1)))
+    assert all(later < earlier for earlier, later in pairwise(errors))
+    assert errors[-1] < 0.2 * np.linalg.norm(slopes)
