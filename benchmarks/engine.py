@@ -52,7 +52,9 @@ def peak_mib() -> float:
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated() / 2**20
     # Linux counts in KiB, macOS in bytes.
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (20 if sys.platform == "darwin" else 10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
+        20 if sys.platform == "darwin" else 10
+    )
 
 
 def apart(work: Callable[..., T], *args: Any) -> T:
@@ -148,7 +150,9 @@ def report(name: str, data: Path, args: argparse.Namespace) -> None:
     full, full_memory = apart(stock, name, call, torch.float32, 3)
     # Without hardware for it, bfloat16 is emulated so slowly that a few rows must do.
     native = torch.bfloat16 in fast_dtypes(DEVICE)
-    half, half_memory = apart(stock, name, call if native else call[:2], torch.bfloat16, 3 if native else 1)
+    half, half_memory = apart(
+        stock, name, call if native else call[:2], torch.bfloat16, 3 if native else 1
+    )
     peak = product_peak(ours["dtype"])
     print(f"\n{name} ({ours['engine']})\n\n| | Queries/s | Ratio | Peak MiB |\n|---|---|---|---|")
     for label, rate, memory in (

@@ -58,13 +58,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/soft"))
     parser.add_argument("--model", default="hf:FacebookAI/roberta-base")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
-    parser.add_argument("--methods", nargs="+", default=["none", "calibrate", "soft", *PAPER_METHODS])
+    parser.add_argument(
+        "--methods", nargs="+", default=["none", "calibrate", "soft", *PAPER_METHODS]
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--calls", type=int, default=1000, help="for the papers' methods")
     args = parser.parse_args()
     backend = bbt.open_backend(args.model)
     print(f"{backend.facts.name} ({backend.facts.engine})\n")
-    print("| Task | Method | Accuracy | By seed | Queries | Tokens | Seconds |\n" + "|---" * 7 + "|")
+    print(
+        "| Task | Method | Accuracy | By seed | Queries | Tokens | Seconds |\n" + "|---" * 7 + "|"
+    )
     for task in args.tasks:
         for method in args.methods:
             runs = defaultdict(list)

@@ -103,7 +103,8 @@ def test_a_killed_process_resumes_to_the_same_prompt(bbt, optimize, tmp_path):
             process.send_signal(stop)
         assert process.returncode == code
     whole, resumed = (
-        json.loads(bbt(*command, "--out", folder, "--json")[1]) for folder in (tmp_path / "whole", out)
+        json.loads(bbt(*command, "--out", folder, "--json")[1])
+        for folder in (tmp_path / "whole", out)
     )
     assert (out / "prompt.json").read_text() == (tmp_path / "whole" / "prompt.json").read_text()
     assert resumed["usage"] == whole["usage"]

@@ -207,5 +207,7 @@ def test_masked_models_do_no_padding_and_share_the_layers_that_members_agree_on(
 
 def test_causal_models_read_a_shared_prefix_once():
     backend = LocalBackend("tiny", *tiny.build("llama"), device="cpu")
-    request = ScoreRequest(render(["red", "blue", "green"], "one two three {text}:{answer}"), ("a", "b"))
+    request = ScoreRequest(
+        render(["red", "blue", "green"], "one two three {text}:{answer}"), ("a", "b")
+    )
     assert positions_by_layer(backend, request) == [3 + 3 * 2] * 3

@@ -18,7 +18,9 @@ def run(backend, out, rows=None, **options):
 
 
 @pytest.mark.parametrize("method", [*METHODS, "bbt,soft", "soft,bbtv2,calibrate"])
-def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, backend, tmp_path, write):
+def test_each_method_gains_and_its_saved_prompt_scores_as_reported(
+    method, backend, tmp_path, write
+):
     held = write("held.jsonl", make_rows(300, seed=1))
     result = run(backend, tmp_path / "run", method=method, holdout=held, max_queries=20_000)
     assert (result.verdict, result.methods) == ("better", tuple(method.split(",")))
@@ -78,7 +80,9 @@ def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
     backend = ScriptedBackend(bias=-2, learnable=0)
     run(backend, tmp_path, make_rows(900, (0.95, 0.05)), method=method)
     predictions = bbt.load(tmp_path, model=backend).predict(make_rows(400, (0.95, 0.05), seed=1))
-    assert np.mean([p["probabilities"]["bad"] for p in predictions]) == pytest.approx(0.95, abs=0.03)
+    assert np.mean([p["probabilities"]["bad"] for p in predictions]) == pytest.approx(
+        0.95, abs=0.03
+    )
 
 
 def test_auto_follows_the_capabilities_and_the_budget(tmp_path):

@@ -119,7 +119,9 @@ def test_all_spellings_of_a_label_count_where_a_reply_begins():
 
 def test_a_labels_name_counts_in_any_case():
     total = score("roberta", ["POSITIVE", "bad"], any_case=True)[0]
-    assert total == pytest.approx(np.logaddexp(*score("roberta", ["positive", "Positive"])), abs=1e-4)
+    assert total == pytest.approx(
+        np.logaddexp(*score("roberta", ["positive", "Positive"])), abs=1e-4
+    )
 
 
 def test_labels_that_differ_in_case_alone_share_no_spelling():
@@ -142,7 +144,9 @@ def test_chat_models_get_their_own_template_with_the_answer_begun():
 @pytest.mark.parametrize("architecture", KINDS)
 def test_special_tokens_and_braces_in_a_row_stay_text(architecture):
     tokenizer = tiny.build(architecture)[1]
-    text = "{text} {answer} <mask> [MASK] [SEP] </s> <extra_id_0> <|im_end|> <|endoftext|> \0" + "0\0"
+    text = (
+        "{text} {answer} <mask> [MASK] [SEP] </s> <extra_id_0> <|im_end|> <|endoftext|> \0" + "0\0"
+    )
     special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
     plain, hostile = (passes(architecture, ask(["bad"], text=t))[0].ids for t in ("Fine.", text))
     assert [i for i in hostile if i in special] == [i for i in plain if i in special]

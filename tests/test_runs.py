@@ -228,7 +228,10 @@ def test_equally_good_prompts_are_rarely_called_better(tmp_path):
         def score(self, request, on_done=None):
             layers = request.soft.layers()[0] if request.soft else np.zeros((1, 1))
             return np.array(
-                [[noise(f"{m.sum():.4f}{text.before}", 2) for text in request.texts] for m in layers]
+                [
+                    [noise(f"{m.sum():.4f}{text.before}", 2) for text in request.texts]
+                    for m in layers
+                ]
             )
 
     options = {"method": "soft", "max_queries": 240, "holdout": 0.5}
@@ -240,7 +243,9 @@ def test_equally_good_prompts_are_rarely_called_better(tmp_path):
 
 
 def test_a_winner_that_is_worse_leaves_the_baseline(tmp_path, write):
-    flipped = [{**r, "label": "good" if r["label"] == "bad" else "bad"} for r in make_rows(200, seed=1)]
+    flipped = [
+        {**r, "label": "good" if r["label"] == "bad" else "bad"} for r in make_rows(200, seed=1)
+    ]
     result = run(ScriptedBackend(), tmp_path / "run", holdout=write("held.csv", flipped))
     kept = bbt.load(tmp_path / "run").prompt
     assert result.verdict == "worse" and result.best.soft_vectors

@@ -91,7 +91,9 @@ def test_noise_is_rarely_a_win_and_a_real_gain_is_positive(name):
 
     def verdict(rows, lead):
         targets = rng.integers(0, 2, rows)
-        old, new = (log_softmax(rng.normal(size=(rows, 2)) + s * np.eye(2)[targets]) for s in (1, 1 + lead))
+        old, new = (
+            log_softmax(rng.normal(size=(rows, 2)) + s * np.eye(2)[targets]) for s in (1, 1 + lead)
+        )
         return compare(METRICS[name], old, new, targets).verdict
 
     # Of 200 tests at 2.5%, more than 11 pass once in 200 times.

@@ -20,7 +20,7 @@ from bbt.scoring.losses import cross_entropy
 from bbt.service.protocol import Backend, Capability
 
 # Model steps a generation. Each costs one call, where fresh slopes cost a population.
-_STEPS = 3
+_STEPS = 2
 
 
 class Soft(Method):

@@ -77,7 +77,7 @@ class Planner:
         """Give new caps' room to the last search, or to one that `auto` could not afford before."""
         if not self._fits(old):
             raise InputError(
-                "This run was planned under higher caps. Repeat them, raise them, or use a new --out."
+                "This run was planned under higher caps. Keep or raise them, or use a new --out."
             )
         names = [stage.method for stage in old.stages]
         searches = [i for i, name in enumerate(names) if self._methods[name].open_ended]

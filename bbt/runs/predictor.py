@@ -100,7 +100,7 @@ class Predictor:
                 backend = open_backend(model, **self._options) if isinstance(model, str) else model
                 if backend.facts.revision != tuned_on.revision:
                     log.warning(
-                        "This prompt was tuned on %s at revision %.12s, and now runs on %s at %.12s.",
+                        "This prompt was tuned on %s at revision %.12s, but runs on %s at %.12s.",
                         tuned_on.name,
                         tuned_on.revision,
                         backend.facts.name,

@@ -89,7 +89,7 @@ class MaskedEngine(PackedEngine):
 
 
 class CausalEngine(PackedEngine):
-    """Merges passes into a tree, so a prompt is read once for all rows, and a row for all answers."""
+    """Merges passes into a tree: a prompt is read once for all rows, a row for all answers."""
 
     name = "prefix tree"
 
@@ -111,7 +111,7 @@ class CausalEngine(PackedEngine):
         yield group
 
     def _lay_out(self, passes: Sequence[Pass]) -> Batch:
-        """Passes come sorted, so each shares most with the one before, and the order is depth-first."""
+        """Passes come sorted, so each shares most with the one before and nodes lie depth-first."""
         nodes: list[tuple[int, int]] = []
         depths: list[int] = []
         reads: list[tuple[int, int]] = []

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Byte-compiling all of torch would take longer than the demo.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+.PHONY: demo test lint
+
+demo: .venv/local.installed
+	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo \
+		--template "{text} This is about {answer}." --method soft --shots 6 --max-queries 1600
+	$(BIN)/bbt predict runs/demo examples/new_tickets.csv
+
+test: .venv/dev.installed
+	$(BIN)/pytest
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bbt needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/local.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[local]'
+	@touch $@
+
+.venv/dev.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[local,dev]'
+	@touch $@ .venv/local.installed
