@@ -81,13 +81,12 @@ def product_peak(dtype: torch.dtype) -> float:
 
 def tuned(name: str, data: Path, generations: int) -> dict[str, Any]:
     backend = LocalBackend.load(name)
-    import cma  # noqa: F401  # Imports and model loading are outside every figure here.
-
+    optimize = bbt.optimize  # Its imports, like model loading, are outside every figure here.
     products = [module for module in backend.engine.model.modules() if isinstance(module, Dense)]
     before = sum(product.flops for product in products)
     with tempfile.TemporaryDirectory() as out:
         start = time.perf_counter()
-        result = bbt.optimize(
+        result = optimize(
             data,
             model=backend,
             out=out,

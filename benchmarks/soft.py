@@ -2,6 +2,7 @@
 
     python benchmarks/soft.py DATA --out runs/soft
 
+`start` is `calibrate` behind the words that `soft` starts from: the gain before any search.
 Resumable: finished runs are read back, and a stopped one continues from its journal.
 """
 
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import bbt
+from bbt.methods.soft import Soft
 from bbt.service.protocol import Backend
 from tasks import TASKS
 
@@ -32,7 +34,8 @@ def measure(
             data / task / "train.jsonl",
             model=backend,
             out=folder,
-            method=method,
+            method="calibrate" if method == "start" else method,
+            instruction=Soft().text.strip() if method == "start" else None,
             settings={method: {"calls": calls}} if paper else {},
             max_queries=10**7 if paper else SOFT_QUERIES,
             shots=SHOTS,
@@ -59,7 +62,7 @@ def main() -> None:
     parser.add_argument("--model", default="hf:FacebookAI/roberta-base")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
     parser.add_argument(
-        "--methods", nargs="+", default=["none", "calibrate", "soft", *PAPER_METHODS]
+        "--methods", nargs="+", default=["none", "calibrate", "start", "soft", *PAPER_METHODS]
     )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--calls", type=int, default=1000, help="for the papers' methods")

@@ -113,6 +113,7 @@ def test_a_bad_template_is_refused(template, message):
         ('"{text}"\nMood: {answer}', '"Row."', "Mood: "),
         ("{text} Good or bad? {answer}", "Row. Good or bad?", ""),
         ("{text}", "Row.", ""),
+        ('The mood of "{text}" is {answer}.', 'The mood of "Row."', "is "),
     ],
 )
 def test_a_chat_reply_begins_with_the_unfinished_sentence(template, question, reply):

@@ -65,3 +65,12 @@ def test_a_chat_model_answers():
 def test_a_masked_model_refuses():
     with pytest.raises(InputError, match="cannot generate"):
         local("roberta").generate(GenerateRequest(render(TEXTS), 4))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "t5", "bart", "gpt_neox"])
+def test_generation_works_in_bfloat16(architecture):
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="bfloat16")
+    request = GenerateRequest(render(TEXTS), 2, population(backend.facts).member(0))
+    exact = local(architecture).generate(request)
+    # Rounding may flip a near tie.
+    assert sum(a == b for a, b in zip(backend.generate(request), exact, strict=True)) >= 2

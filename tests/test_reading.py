@@ -195,3 +195,10 @@ def test_a_folders_revision_follows_its_weights():
         model.lm_head.dense.weight += 1
     assert local("roberta").facts.revision == local("roberta").facts.revision
     assert LocalBackend("tiny", model, tokenizer).facts.revision != local("roberta").facts.revision
+
+
+def test_a_chat_frame_has_no_moving_date_and_is_followed_by_a_space(monkeypatch):
+    frame = "{{ strftime_now('%Y') }} [INST] {{ messages[0].content }} [/INST]"
+    monkeypatch.setattr(tiny.tokenizer(tiny.CHAT), "chat_template", frame)
+    (one,) = passes("qwen2", ask(["bad", "good"]))
+    assert tiny.tokenizer(tiny.CHAT).decode(one.ids) == "26 Jul 2024 [INST] Fine. [/INST] It was"

@@ -10,6 +10,7 @@ import pytest
 
 import bbt
 from bbt.methods.strategy import Strategy
+from bbt.prompts.soft import Subspace
 from bbt.service.journal import Journal
 from fakes import TEMPLATE, ScriptedBackend, make_rows, noise
 
@@ -304,3 +305,12 @@ def test_damaged_vectors_are_refused(backend, tmp_path):
     path.write_bytes(path.read_bytes()[:-1] + b"\x55")
     with pytest.raises(bbt.InputError, match="damaged"):
         bbt.load(tmp_path)
+
+
+def test_a_replay_that_rounds_differently_keeps_the_winner(backend, tmp_path, monkeypatch):
+    first, saved = run(backend, tmp_path), prompt(tmp_path)
+    (tmp_path / "result.json").unlink()
+    project = Subspace.project
+    monkeypatch.setattr(Subspace, "project", lambda *args: project(*args) * np.float32(1.00001))
+    second = run(backend, tmp_path)
+    assert (second.usage, second.looks, prompt(tmp_path)) == (first.usage, 1, saved)

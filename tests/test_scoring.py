@@ -99,3 +99,9 @@ def test_noise_is_rarely_a_win_and_a_real_gain_is_positive(name):
     # Of 200 tests at 2.5%, more than 11 pass once in 200 times.
     assert sum(verdict(20, 0) == "better" for _ in range(200)) <= 11
     assert verdict(200, 2) == "better"
+
+
+def test_copies_of_a_row_are_one_piece_of_evidence():
+    assert duel(20, 0).verdict == "better"
+    assert duel(20, 0, groups=np.r_[np.arange(20) // 5, 4:34]).verdict == "unclear"
+    assert duel(20, 0, groups=np.arange(50) // 2).verdict == "better"

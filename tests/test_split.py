@@ -71,3 +71,16 @@ def test_training_rows_that_are_in_the_held_out_file_are_left_out(write, caplog)
 def test_unusable_data_is_refused_with_the_mend(rows, options, message):
     with pytest.raises(InputError, match=message):
         prepare_task(rows, Options(**options))
+
+
+def test_the_default_prompt_leaves_out_ids_and_the_label_under_another_name(caplog):
+    rows = [{"id": f"T-{i}", **r, "mood": r["label"][0]} for i, r in enumerate(make_rows(40))]
+    assert prepare_task(rows, Options()).baseline.template.columns == ("text",)
+    assert "'id' looks like an id" in caplog.text and "'mood' gives the label away" in caplog.text
+
+
+def test_groups_hold_across_a_held_out_file(write):
+    rows = [{**row, "user": i % 10} for i, row in enumerate(make_rows(40))]
+    held = write("held.csv", [{"text": "new", "label": "bad", "User": 3}])
+    train, selection, _ = parts(rows, holdout=held, group_by="user")
+    assert {rows[i]["user"] for i in train + selection} == set(range(10)) - {3}

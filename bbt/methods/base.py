@@ -1,5 +1,6 @@
 """What a method is, and what it is given."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
@@ -70,7 +71,7 @@ class Method(Record, ABC):
 
     def wanted_rows(self, queries: int) -> int:
         """How many training rows suit this allowance. More rows mean fewer candidates."""
-        return round(queries**0.5)
+        return math.isqrt(queries)
 
     @abstractmethod
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:

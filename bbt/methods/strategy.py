@@ -1,8 +1,7 @@
 """CMA-ES from the `cma` package, seeded, silent and checkpointed."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,11 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.errors import ServiceError
 from bbt.methods.base import Search
+
+# cma warns of absent plotting and of flat generations, neither of which matters here.
+_quiet = partial(warnings.catch_warnings, action="ignore")
+with _quiet():
+    import cma
 
 
 class Strategy:
@@ -36,12 +40,10 @@ class Strategy:
             "seed": np.nan,
             "verbose": -10,
         }
+        if steered:
+            # The default in many dimensions spends two members on the mean's last move.
+            options["AdaptSigma"] = cma.sigma_adaptation.CMAAdaptSigmaCSA
         with _quiet():
-            import cma
-
-            if steered:
-                # The default in many dimensions spends two members on the mean's last move.
-                options["AdaptSigma"] = cma.sigma_adaptation.CMAAdaptSigmaCSA
             self._cma = cma.CMAEvolutionStrategy(np.zeros(dimension), sigma, options)
 
     def ask(self) -> Floats:
@@ -60,11 +62,3 @@ class Strategy:
     def move(self, mean: Floats) -> None:
         """Draw the next generation around this point."""
         self._cma.mean = mean.copy()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """cma warns of absent plotting and of flat generations, neither of which matters here."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield

@@ -9,7 +9,8 @@ from bbt.errors import InputError
 
 SLOT = "answer"
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
-_BREAK = re.compile(r"\n|[.?!]['\")]*\s")
+# A reply may begin after a line, a sentence, or what clings to the row, such as a closing quote.
+_BREAK = re.compile(r"\n|[.?!]['\")]*\s|^\S*")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Rendered:
         "{text} It was {answer}".
         """
         lead = self.before[-1]
-        start = max((found.end() for found in _BREAK.finditer(lead)), default=0)
+        start = max(found.end() for found in _BREAK.finditer(lead))
         question = "".join(self.before[:-1]) + lead[:start]
         messages = [{"role": "system", "content": self.instruction}] if self.instruction else []
         return [*messages, {"role": "user", "content": question.rstrip()}], lead[start:].lstrip()

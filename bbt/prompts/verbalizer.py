@@ -18,7 +18,8 @@ class Calibration(Record):
     bias: tuple[float, ...]
 
     def apply(self, scores: Floats) -> Floats:
-        return self.scale * scores + np.array(self.bias)
+        logits: Floats = self.scale * scores + np.array(self.bias)
+        return logits
 
 
 class Verbalizer(Record):

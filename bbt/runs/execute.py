@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bbt.methods import make_method
 from bbt.methods.base import Search
 from bbt.prompts.file import ModelName, Origin, prompt_digest, save_prompt
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.verbalizer import Calibration
 from bbt.runs.folder import JOURNAL_FILE, RESULT_FILE, Manifest, RunFolder
 from bbt.runs.options import Options
 from bbt.runs.result import Bill, Progress, Result, RowCounts, Scored, Seconds
@@ -20,7 +22,7 @@ from bbt.scoring.verdict import Difference, compare
 from bbt.service.gateway import Gateway
 from bbt.service.journal import Journal
 from bbt.service.protocol import Backend
-from bbt.storage import write_document
+from bbt.storage import digest, write_document
 
 log = logging.getLogger(__name__)
 
@@ -92,6 +94,8 @@ class Execution:
             )
             rng = np.random.default_rng([self._options.seed, index + 1])
             prompt = method.run(method.start(prompt, gateway.backend), search, rng)
+            path = [earlier.model_dump() for earlier in self._manifest.plan.stages[: index + 1]]
+            prompt = _as_first_found(prompt, gateway, digest(path))
         return prompt
 
     def _judge(
@@ -99,17 +103,37 @@ class Execution:
     ) -> tuple[float | None, float | None, Difference]:
         """The baseline's and the winner's scores on the held-out rows, and their difference."""
         manifest, baseline = self._manifest, self._task.baseline
-        held = self._task.examples.take(manifest.split.holdout[: manifest.plan.holdout_rows])
+        rows = list(manifest.split.holdout[: manifest.plan.holdout_rows])
+        held = self._task.examples.take(rows)
         if not len(held):
             return None, None, Difference()
         self._stage = "verdict"
         if (name := prompt_digest(winner, self._origin)) not in manifest.looks:
             self._record(looks=(*manifest.looks, name))
         old, new = (evaluator.logprobs(prompt, held.rows) for prompt in (baseline, winner))
-        difference = compare(self._metric, old, new, held.targets, look=len(self._manifest.looks))
+        difference = compare(
+            self._metric,
+            old,
+            new,
+            held.targets,
+            groups=self._task.groups[rows],
+            look=len(self._manifest.looks),
+        )
         before, after = (self._metric.score(logprobs, held.targets) for logprobs in (old, new))
         return before, after, difference
 
     def _record(self, **changes: object) -> None:
         self._manifest = self._manifest.model_copy(update=changes)
         self._folder.write(self._manifest)
+
+
+def _as_first_found(prompt: Prompt, gateway: Gateway, key: str) -> Prompt:
+    """A replay that rounds differently must not make a stage's winner a new prompt to pay for."""
+    if soft := prompt.soft:
+        offsets = gateway.checkpoint(f"{key}/offsets", soft.offsets)
+        prompt = replace(prompt, soft=replace(soft, offsets=offsets))
+    if fitted := prompt.verbalizer.calibration:
+        numbers = gateway.checkpoint(f"{key}/calibration", np.array([fitted.scale, *fitted.bias]))
+        scale, *bias = numbers.tolist()
+        prompt = prompt.calibrated(Calibration(scale=scale, bias=tuple(bias)))
+    return prompt

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def optimize(
             earlier = folder.read(setup.inputs)
         if earlier and setup.is_done(earlier):
             return read_document(folder.path / RESULT_FILE, Result)
-        backend, manifest, preview = setup.plan(earlier)
+        manifest, preview = setup.plan(earlier)
         if not earlier:
             # Not made until now, so that a refusal leaves nothing behind.
             stack.enter_context(folder.locked())
@@ -54,7 +55,8 @@ def optimize(
         if on_plan:
             on_plan(preview)
         folder.write(manifest)
-        return Execution(folder, manifest, setup.task, setup.options).run(backend, on_progress)
+        execution = Execution(folder, manifest, setup.task, setup.options)
+        return execution.run(setup.backend, on_progress)
 
 
 def dry_run(
@@ -62,7 +64,7 @@ def dry_run(
 ) -> Preview:
     """The plan that `optimize` would follow. It sends no query and writes nothing."""
     setup = _Setup(rows, model, out, options)
-    return setup.plan(setup.folder.read(setup.inputs))[2]
+    return setup.plan(setup.folder.read(setup.inputs))[1]
 
 
 class _Setup:
@@ -79,26 +81,30 @@ class _Setup:
         self._model = model
         self.inputs = _inputs(self.task, self.options)
 
+    @cached_property
+    def backend(self) -> Backend:
+        if isinstance(self._model, str):
+            return open_backend(self._model, device=self.options.device, dtype=self.options.dtype)
+        return self._model
+
     def is_done(self, earlier: Manifest) -> bool:
-        """Whether the stored result stands, which is known without loading the model."""
-        name = self._model if isinstance(self._model, str) else self._model.facts.name
-        if not isinstance(self._model, str):
-            self._check_model(earlier, self._model)
+        """Whether the stored result stands. If the name settles that, no model is loaded."""
+        name = earlier.facts.name
+        # A folder keeps its name when its weights are replaced.
+        if self._model != name or Path(name.partition(":")[2]).is_dir():
+            self._check_model(earlier)
         return (
             earlier.finished
-            and name == earlier.facts.name
             and self.options.caps(earlier.caps) == earlier.caps
             and all((self.folder.path / file).exists() for file in (PROMPT_FILE, RESULT_FILE))
         )
 
-    def plan(self, earlier: Manifest | None) -> tuple[Backend, Manifest, Preview]:
-        options, task, backend = self.options, self.task, self._model
-        caps = options.caps(earlier.caps if earlier else None)
-        if isinstance(backend, str):
-            backend = open_backend(backend, device=options.device, dtype=options.dtype)
+    def plan(self, earlier: Manifest | None) -> tuple[Manifest, Preview]:
+        caps = self.options.caps(earlier.caps if earlier else None)
+        options, task, backend = self.options, self.task, self.backend
         planner = Planner(task, options, backend, caps)
         if earlier:
-            self._check_model(earlier, backend)
+            self._check_model(earlier)
             plan = earlier.plan if caps == earlier.caps else planner.continued(earlier.plan)
             manifest = earlier.model_copy(update={"caps": caps, "plan": plan, "finished": False})
         else:
@@ -115,10 +121,10 @@ class _Setup:
             holdout_rows=plan.holdout_rows,
             usage=Bill.of(planner.usage(plan), caps),
         )
-        return backend, manifest, preview
+        return manifest, preview
 
-    def _check_model(self, earlier: Manifest, backend: Backend) -> None:
-        old, new = earlier.facts, backend.facts
+    def _check_model(self, earlier: Manifest) -> None:
+        old, new = earlier.facts, self.backend.facts
         if (old.endpoint, old.name, old.revision) != (new.endpoint, new.name, new.revision):
             raise InputError(
                 f"{self.folder.path} holds a run on another model: {old.name} at revision "

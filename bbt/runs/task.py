@@ -1,12 +1,14 @@
 """From the user's rows and options to examples, a baseline prompt and a split."""
 
 import logging
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from bbt.arrays import Ints
 from bbt.data.examples import Examples, cell_text, find_labels, fold, read_examples
 from bbt.data.read import Rows, Table, read_table
 from bbt.data.split import Split, link, split_rows, text_keys
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # A longer list of labels would crowd the row out of a small model's context.
 _LONGEST_LABEL_LIST = 300
+_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Task:
     """`examples` holds the user's rows, then those of a separate held-out file."""
 
     examples: Examples
+    groups: Ints  # rows with one text or one --group-by value share a number
     split: Split
     baseline: Prompt
     label: str
@@ -55,10 +59,15 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     )
     keys: list[Sequence[Hashable]] = [text_keys(examples)]
     if group:
-        keys.append([cell_text(r.get(group)).strip() or None for t in tables for r in t.rows])
-    split = _split(examples, link(*keys), len(table.rows), labels, options)
+        named = [(t, t.find(group, "--group-by needs it.")) for t in tables]
+        keys.append([cell_text(r.get(name)).strip() or None for t, name in named for r in t.rows])
+    linked = link(*keys)
+    groups = np.empty(len(examples), int)
+    for number, members in enumerate(linked):
+        groups[members] = number
+    split = _split(examples, linked, len(table.rows), labels, options)
     fingerprint = digest(examples.rows, examples.targets.tolist(), keys[1:], len(table.rows))
-    return Task(examples, split, baseline, label, fingerprint)
+    return Task(examples, groups, split, baseline, label, fingerprint)
 
 
 def _label_column(table: Table, options: Options) -> str:
@@ -81,7 +90,7 @@ def _baseline(
     if options.template is not None:
         template = Template(options.template)
     else:
-        template = _plain_template([name for name in table.columns if name not in (label, group)])
+        template = _plain_template(_input_columns(table, label, group))
         choices = ", ".join(words[0] for words in verbalizer.words)
         if options.instruction is None and len(choices) <= _LONGEST_LABEL_LIST:
             instruction = f"Classify the text as one of: {choices}."
@@ -92,6 +101,24 @@ def _baseline(
             "the answer goes."
         )
     return Prompt(template, verbalizer, instruction)
+
+
+def _input_columns(table: Table, label: str, group: str | None) -> list[str]:
+    """The columns of the default prompt: not ids, which hide duplicates, nor the label renamed."""
+    labels = [fold(cell_text(row.get(label))) for row in table.rows]
+    columns = [name for name in table.columns if name not in (label, group)]
+    for name in list(columns):
+        cells = [cell_text(row.get(name)).strip() for row in table.rows]
+        if len(set(cells)) == len(set(labels)) == len(set(zip(cells, labels, strict=True))):
+            reason = "gives the label away"
+        elif len(set(cells)) == len(cells) and all(map(_IDENTIFIER.fullmatch, cells)):
+            reason = "looks like an id"
+        else:
+            continue
+        if len(columns) > 1:
+            columns.remove(name)
+            log.warning("Column %r %s, so it is not shown. --template can add it.", name, reason)
+    return columns
 
 
 def _plain_template(columns: Sequence[str]) -> Template:
@@ -108,7 +135,9 @@ def _plain_template(columns: Sequence[str]) -> Template:
 
 def _verbalizer(labels: tuple[Label, ...], given: Mapping[Any, Sequence[str] | str]) -> Verbalizer:
     """Words that the user gives count as written. Labels' own names count in any case."""
-    words = {fold(cell_text(label)): (cell_text(label),) for label in labels}
+    words: dict[str, tuple[str, ...]] = {
+        fold(cell_text(label)): (cell_text(label),) for label in labels
+    }
     for label, own in given.items():
         if fold(cell_text(label)) not in words:
             raise InputError(

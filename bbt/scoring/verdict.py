@@ -31,24 +31,36 @@ class Difference(Record):
 
 
 def compare(
-    metric: Metric, baseline: Floats, winner: Floats, targets: Ints, *, look: int = 1
+    metric: Metric,
+    baseline: Floats,
+    winner: Floats,
+    targets: Ints,
+    *,
+    groups: Ints | None = None,
+    look: int = 1,
 ) -> Difference:
     """A paired permutation test, and the interval that agrees with it.
 
     If the prompts were equally good, each row's two results could as well be swapped. The
     interval's half-width is the difference that such swaps pass 2.5% of the time, so it excludes
     zero only when the test rejects. The n-th `look` at the same rows is allowed 2.5% / n.
+    Rows of one group, such as copies of a text, are one piece of evidence and swap together.
     """
     error, rows = ONE_SIDED_ERROR / look, len(targets)
     old, new = metric.tally(baseline, targets), metric.tally(winner, targets)
-    changes = (new - old)[(new != old).any(axis=1)]
+    units = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+    changes = np.zeros((units.max() + 1, old.shape[1]))
+    np.add.at(changes, units, new - old)
+    # Prompts that never disagreed here may still disagree on this share of other rows.
+    unseen = 1 - error ** (1 / len(changes))
+    # Winning fewer than this many pieces of evidence outright proves nothing.
+    too_few = math.floor(-math.log2(error)) / len(changes)
+    changes = changes[changes.any(axis=1)]
     if changes.shape[1] == 1 and (np.abs(changes) == 1).all():
         gain, chance = changes.sum() / rows, _sign_test_bound(len(changes), error) / rows
     else:
         gain = metric.score(winner, targets) - metric.score(baseline, targets)
         chance = _permutation_bound(metric, old.mean(0), new.mean(0), changes / rows, error)
-    # Prompts that never disagreed here may still disagree on this share of other rows.
-    unseen = 1 - error ** (1 / rows)
     # The factor keeps a tie with the bound, in floating point, on the side of no verdict.
     half_width = max(chance * (1 + 1e-9), unseen)
     estimate = float(gain if metric.higher_is_better else -gain) + 0.0
@@ -56,7 +68,7 @@ def compare(
         estimate=estimate,
         low=estimate - half_width,
         high=estimate + half_width,
-        detectable=max(half_width, math.floor(-math.log2(error)) / rows),
+        detectable=max(half_width, too_few),
     )
 
 

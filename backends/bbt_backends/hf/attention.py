@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from bbt.arrays import Ints
 
-PACKED = "bbt_packed"
+PACKED, PADDED = "bbt_packed", "bbt_padded"
 
 
 class Layout(Protocol):
@@ -77,8 +79,11 @@ class Tree:
             x.index_select(1, index).view(blocks, -1, *x.shape[2:]).transpose(1, 2)
             for x, index in ((query, self._queries), (key, self._keys), (value, self._keys))
         )
+        if q.device.type != "cpu":
+            # CUDA's fused kernels take a mask or grouped keys, but not both.
+            k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
         output = scaled_dot_product_attention(
-            q, k, v, self._bias, scale=scale, enable_gqa=heads != key.shape[2]
+            q, k, v, self._bias, scale=scale, enable_gqa=heads != k.shape[1]
         )
         return output.transpose(1, 2).reshape(members, -1, heads, value.shape[-1])[:, :size]
 
@@ -102,4 +107,14 @@ def _packed_attention(
     return output, None
 
 
+def _padded_attention(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """The stock attention, for generation, after the same cast."""
+    q, k = query.to(value.dtype), key.to(value.dtype)
+    return sdpa_attention_forward(module, q, k, value, *args, **kwargs)
+
+
 AttentionInterface.register(PACKED, _packed_attention)
+AttentionInterface.register(PADDED, _padded_attention)
+AttentionMaskInterface.register(PADDED, sdpa_mask)

@@ -18,6 +18,7 @@ from bbt.service.protocol import (
     Sizes,
 )
 from bbt_backends.hf.encode import Encoder, Query
+from bbt_backends.hf.engine import is_out_of_memory
 from bbt_backends.hf.generate import generate
 from bbt_backends.hf.load import Kind, Model, Tokenizer, identify, load_checkpoint, pick_device
 from bbt_backends.hf.tune import tune
@@ -68,7 +69,15 @@ class LocalBackend:
     def load(
         cls, name: str, *, device: str = "auto", dtype: str = "auto", stock: bool = False
     ) -> Self:
-        return cls(name, *load_checkpoint(name), device=device, dtype=dtype, stock=stock)
+        try:
+            return cls(name, *load_checkpoint(name), device=device, dtype=dtype, stock=stock)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{name} does not fit in memory. Try --dtype bfloat16, another --device, or a "
+                "smaller model."
+            ) from error
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         with self._lock:

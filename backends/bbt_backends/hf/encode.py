@@ -136,7 +136,9 @@ class Encoder:
                 # Some chat templates refuse a system role.
                 content = "\n\n".join(message["content"] for message in messages)
                 head, rest = self.text.chat([{"role": "user", "content": content}])
-            return _Context(head, rest + reply)
+            # A frame that ends in plain text, like "[/INST]", is followed by a space.
+            gap = " " if rest[-1:].strip() else ""
+            return _Context(head, rest + gap + reply)
         before, after = text.plain()
         if self.kind is Kind.CAUSAL:
             return _Context(self.opening, before)

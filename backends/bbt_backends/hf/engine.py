@@ -75,7 +75,7 @@ class Engine:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if self.batch_tokens == 1:
                     raise ServiceError(
@@ -168,9 +168,15 @@ class Engine:
     ) -> Batch:
         marked, vectors = self.tensor(marks).reshape(-1, 2).T
         slots, read_slots = np.unique([at for at, _ in reads], return_inverse=True)
-        read_tokens = [token for _, token in reads]
         return Batch(
-            ids, marked, vectors, *map(self.tensor, (slots, read_slots, read_tokens)), tokens, extra
+            ids=ids,
+            marked=marked,
+            vectors=vectors,
+            slots=self.tensor(slots),
+            read_slots=self.tensor(read_slots),
+            read_tokens=self.tensor([token for _, token in reads]),
+            tokens=tokens,
+            extra=extra,
         )
 
     def _read(self, batch: Batch, offsets: list[Tensor], relative: bool) -> Tensor:
@@ -272,7 +278,7 @@ def _add(hidden: Tensor, marked: Tensor, vectors: Tensor, offsets: Tensor) -> Te
     return hidden.index_add_(1, marked, moves)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     # Only CUDA has an exception class for it.
     words = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError
 from transformers.models.auto import modeling_auto
 
 from bbt.errors import InputError
@@ -70,8 +71,8 @@ def load_checkpoint(name: str) -> tuple[Model, Tokenizer]:
                 output_loading_info=True,
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot load the model {name!r}: {cause}") from error
     if missing := sorted(report["missing_keys"]):
         raise InputError(

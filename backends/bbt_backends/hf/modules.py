@@ -1,14 +1,40 @@
 """Stand-ins for a model's matrix products. The model's own code calls them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import GELUActivation
+from transformers.activations import GELUActivation, NewGELUActivation, SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from bbt_backends.hf.load import Model
+
+
+@dataclass(frozen=True)
+class _Activation:
+    in_place: Callable[[Tensor], Tensor]
+    onednn: tuple[str, str]  # the name and variant of the same function there
+
+
+_ACTIVATIONS: dict[type, _Activation] = {
+    GELUActivation: _Activation(torch.ops.aten.gelu_, ("gelu", "none")),
+    NewGELUActivation: _Activation(
+        partial(torch.ops.aten.gelu_, approximate="tanh"), ("gelu", "tanh")
+    ),
+    SiLUActivation: _Activation(torch.ops.aten.silu_, ("swish", "")),
+}
+# The names of a product and of the activation that follows it, in the tuned architectures.
+_ACTIVATED = (
+    ("dense", "intermediate_act_fn"),
+    ("lin1", "activation"),
+    ("c_fc", "act"),
+    ("gate_proj", "act_fn"),
+    ("wi_0", "act"),
+    ("fc1", "activation_fn"),
+)
 
 
 @dataclass
@@ -29,7 +55,7 @@ class Dense(nn.Module):
         super().__init__()
         self.weight, self.bias = weight, bias
         self.dtype = torch.float32
-        self.gelu = False
+        self.activation: _Activation | None = None
         self.flops = 0  # done so far, to set against the hardware's peak
         self._outputs = len(weight)
         self._focus = focus
@@ -56,15 +82,14 @@ class Dense(nn.Module):
         self.flops += 2 * inputs.numel() * self._outputs
         outputs: Tensor
         if self._prepacked:
-            activation, variant = ("gelu", "none") if self.gelu else ("none", "")
+            name, variant = self.activation.onednn if self.activation else ("none", "")
             outputs = torch.ops.mkldnn._linear_pointwise(
-                inputs.contiguous(), self.weight, self.bias, activation, [], variant
+                inputs.contiguous(), self.weight, self.bias, name, [], variant
             )
             return outputs
         bias = None if self.bias is None else self.bias.to(self.dtype)
         outputs = functional.linear(inputs, self.weight.to(self.dtype), bias)
-        # In place, since this is the widest tensor of a layer.
-        return torch.ops.aten.gelu_(outputs) if self.gelu else outputs
+        return self.activation.in_place(outputs) if self.activation else outputs
 
 
 def swap_products(model: Model, focus: Focus) -> list[Dense]:
@@ -82,10 +107,25 @@ def swap_products(model: Model, focus: Focus) -> list[Dense]:
                 dense = Dense(weight, None if child.bias is None else child.bias.data, focus)
                 setattr(parent, child_name, dense)
                 swapped.append(dense)
-        if isinstance(getattr(parent, "intermediate_act_fn", None), GELUActivation):
-            parent.dense.gelu, parent.intermediate_act_fn = True, nn.Identity()
+        _fuse_activation(parent)
+        if bias := getattr(parent, "relative_attention_bias", None):
+            bias.register_forward_hook(partial(_match_dtype, parent.q))
     model.float()
     return swapped
+
+
+def _match_dtype(query: Dense, _: nn.Module, __: object, bias: Tensor) -> Tensor:
+    """CUDA's attention kernels need T5's position bias in the queries' dtype."""
+    return bias if bias.device.type == "cpu" else bias.to(query.dtype)
+
+
+def _fuse_activation(parent: nn.Module) -> None:
+    """Fold an activation into the product before it, whose output is a layer's widest tensor."""
+    for product, follower in _ACTIVATED:
+        dense, module = getattr(parent, product, None), getattr(parent, follower, None)
+        if isinstance(dense, Dense) and type(module) in _ACTIVATIONS:
+            dense.activation = _ACTIVATIONS[type(module)]
+            setattr(parent, follower, nn.Identity())
 
 
 class Head(nn.Module):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bbt_backends.hf.answers import shared_length
-from bbt_backends.hf.attention import PACKED, Rows, Tree
+from bbt_backends.hf.attention import PACKED, PADDED, Rows, Tree
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.engine import Batch, Engine
 from bbt_backends.hf.load import Model, first_position
@@ -25,6 +25,7 @@ class PackedEngine(Engine, ABC):
     def __init__(self, model: Model, focus: Focus) -> None:
         super().__init__(model)
         self._focus = focus
+        model.config._attn_implementation = PADDED
         model.set_output_embeddings(Head(model.get_output_embeddings(), focus))
 
     @abstractmethod
@@ -43,8 +44,7 @@ class PackedEngine(Engine, ABC):
 
         if relative:
             self._focus.tokens, columns = batch.read_tokens.unique(return_inverse=True)
-        config = self.model.config
-        attention, config._attn_implementation = config._attn_implementation, PACKED
+        self.model.config._attn_implementation = PACKED
         try:
             with self.deep_offsets(batch.marked, batch.vectors, offsets, batch.tokens):
                 logits = self._logits(
@@ -55,7 +55,7 @@ class PackedEngine(Engine, ABC):
                     **batch.extra,
                 )
         finally:
-            config._attn_implementation = attention
+            self.model.config._attn_implementation = PADDED
             self._focus.positions = self._focus.tokens = None
         return logits[:, batch.read_slots, columns] if relative else self._normalise(batch, logits)
 

@@ -6,6 +6,8 @@ from functools import lru_cache
 from bbt_backends.hf.load import Tokenizer
 
 Tokens = tuple[int, ...]
+# Some chat templates print today's date, which would make a tuned prompt change every day.
+_FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 
 
 class Text:
@@ -49,7 +51,11 @@ class Text:
         """Apply the chat template: the ids up to its last special token, and the text after."""
         stand_ins = [{**message, "content": f"\0{i}\0"} for i, message in enumerate(messages)]
         frame = self.tokenizer.apply_chat_template(
-            stand_ins, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            stand_ins,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
         )
 
         def fill(part: str) -> str:

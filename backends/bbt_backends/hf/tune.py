@@ -118,10 +118,12 @@ def _tuned_engine(config: Any, context: int) -> Callable[[Model, Focus], Engine]
 
 
 def _probes(encoder: Encoder) -> list[Pass]:
-    """A few sentences, each read for the word that is likely to end it."""
-    rows = (Rendered("", ("", text.rstrip(), " "), (".",)) for text, _ in _PROBES)
-    queries = (encoder.query(r, (w,), False, None) for r, (_, w) in zip(rows, _PROBES, strict=True))
-    return [one for query, _ in queries for one in query.passes]
+    """A few sentences, read for a likely word and for unlikely ones, which rounding moves more."""
+    passes: list[Pass] = []
+    for text, word in _PROBES:
+        row = Rendered("", ("", text.rstrip(), " "), (".",))
+        passes += encoder.query(row, (word, "good", "no"), False, None)[0].passes
+    return passes
 
 
 def _first_accurate(
