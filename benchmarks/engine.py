@@ -161,7 +161,7 @@ def report(name: str, data: Path, args: argparse.Namespace) -> None:
     ):
         print(f"| {label} | {rate:.1f} | {rate / full:.2f}x | {memory:,.0f} |")
     print(f"\nProducts: {ours['gflops']:.0f} of {peak:.0f} GFLOP/s, {ours['gflops'] / peak:.0%}")
-    sizes = [(32, 2), (160, 2), (1, 320)]
+    sizes = [(32, 2), (128, 2), (1, 100), (1, 400)]
     peaks = apart(growth, name, texts, sizes)
     steps = (f"{mib:,.0f} after {m} x {n}" for (m, n), mib in zip(sizes, peaks, strict=True))
     print(f"Peak MiB by members x rows: {', '.join(steps)}", flush=True)

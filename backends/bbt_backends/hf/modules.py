@@ -80,10 +80,9 @@ class Dense(nn.Module):
     def _product(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.dtype)
         self.flops += 2 * inputs.numel() * self._outputs
-        outputs: Tensor
         if self._prepacked:
             name, variant = self.activation.onednn if self.activation else ("none", "")
-            outputs = torch.ops.mkldnn._linear_pointwise(
+            outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
                 inputs.contiguous(), self.weight, self.bias, name, [], variant
             )
             return outputs
