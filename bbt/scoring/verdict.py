@@ -61,8 +61,7 @@ def compare(
     else:
         gain = metric.score(winner, targets) - metric.score(baseline, targets)
         chance = _permutation_bound(metric, old.mean(0), new.mean(0), changes / rows, error)
-    # The factor keeps a tie with the bound, in floating point, on the side of no verdict.
-    half_width = max(chance * (1 + 1e-9), unseen)
+    half_width = max(chance, unseen)
     estimate = float(gain if metric.higher_is_better else -gain) + 0.0
     return Difference(
         estimate=estimate,
@@ -89,4 +88,5 @@ def _permutation_bound(
         gaps.append(np.abs(metric.finish(new - moved) - metric.finish(old + moved)))
     # Swaps are symmetric, so one tail of the gaps is half of both.
     allowed = max(1, math.floor(2 * error * (_PERMUTATIONS + 1)))
-    return float(np.sort(np.concatenate(gaps))[-allowed])
+    # The factor keeps a tie with the bound, in floating point, on the side of no verdict.
+    return float(np.sort(np.concatenate(gaps))[-allowed]) * (1 + 1e-9)
