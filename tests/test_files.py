@@ -76,6 +76,7 @@ def test_labels_stay_as_typed():
 def test_spellings_of_a_label_are_one_class_and_the_run_says_so(caplog):
     assert labels_of(["Billing", "billing ", "BILLING", "Billing", "Other"]) == ("Billing", "Other")
     assert "one class" in caplog.text
+    assert labels_of(["caf\xe9", "cafe\u0301", "caf\xe9", "tea"]) == ("caf\xe9", "tea")
 
 
 @pytest.mark.parametrize("gap", ["", " ", None, float("nan")])

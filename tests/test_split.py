@@ -65,6 +65,7 @@ def test_training_rows_that_are_in_the_held_out_file_are_left_out(write, caplog)
         (make_rows(20), {"template": "{text} {Label}"}, "shows the model the answer"),
         (make_rows(20), {"label_words": {"fine": ["a"]}}, "'fine', which is not a label"),
         (make_rows(20), {"label_words": {"bad": ["good"]}}, "stand for two labels"),
+        ([{**row, "text": ""} for row in make_rows(20)], {}, "'text' is empty in every row"),
         ([{"input": "a", "output": "b"}], {}, "--task classify"),
     ],
 )

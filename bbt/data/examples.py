@@ -2,6 +2,7 @@
 
 import json
 import logging
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,8 +51,8 @@ def cell_text(cell: Any) -> str:
 
 
 def fold(text: str) -> str:
-    """What is left of a text when case and spacing do not count."""
-    return " ".join(text.split()).casefold()
+    """What is left of a text when case, spacing and the encoding of accents do not count."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def read_inputs(table: Table, names: Sequence[str]) -> tuple[dict[str, str], ...]:

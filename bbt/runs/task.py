@@ -57,6 +57,9 @@ def prepare_task(rows: Rows, options: Options) -> Task:
         tuple(row for part in parts for row in part.rows),
         np.concatenate([part.targets for part in parts]),
     )
+    for name in baseline.template.columns:
+        if not any(row[name] for row in examples.rows):
+            raise InputError(f"Column {name!r} is empty in every row. Name another in --template.")
     keys: list[Sequence[Hashable]] = [text_keys(examples)]
     if group:
         named = [(t, t.find(group, "--group-by needs it.")) for t in tables]
@@ -109,7 +112,9 @@ def _input_columns(table: Table, label: str, group: str | None) -> list[str]:
     columns = [name for name in table.columns if name not in (label, group)]
     for name in list(columns):
         cells = [cell_text(row.get(name)).strip() for row in table.rows]
-        if len(set(cells)) == len(set(labels)) == len(set(zip(cells, labels, strict=True))):
+        if not any(cells):
+            reason = "is empty"
+        elif len(set(cells)) == len(set(labels)) == len(set(zip(cells, labels, strict=True))):
             reason = "gives the label away"
         elif len(set(cells)) == len(cells) and all(map(_IDENTIFIER.fullmatch, cells)):
             reason = "looks like an id"

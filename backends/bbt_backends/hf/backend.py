@@ -18,9 +18,9 @@ from bbt.service.protocol import (
     Sizes,
 )
 from bbt_backends.hf.encode import Encoder, Query
-from bbt_backends.hf.engine import is_out_of_memory
 from bbt_backends.hf.generate import generate
 from bbt_backends.hf.load import Kind, Model, Tokenizer, identify, load_checkpoint, pick_device
+from bbt_backends.hf.memory import is_out_of_memory
 from bbt_backends.hf.tune import tune
 
 

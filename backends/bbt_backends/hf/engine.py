@@ -16,12 +16,13 @@ from bbt.errors import ServiceError
 from bbt.prompts.soft import Population
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.load import Model, find_layers
+from bbt_backends.hf.memory import is_out_of_memory, release_free_memory
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# On a CPU, larger batches only fall out of the cache. A GPU needs more to be kept busy.
-_BATCH_TOKENS = {"cpu": 2048}
+# On a CPU, larger batches are no faster and scatter the heap. A GPU needs more to be kept busy.
+_BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 16384
 # The most soft prompts whose vectors exist at once, so that memory does not follow the population.
 _MEMBERS_AT_ONCE = 32
@@ -53,6 +54,7 @@ class Engine:
         self.layers = find_layers(model)
         self.batch_tokens = _BATCH_TOKENS.get(self.device.type, _ACCELERATOR_BATCH_TOKENS)
         self.autocast: torch.dtype | None = None
+        self._shapes: set[int] = set()
 
     @torch.inference_mode()
     def run(
@@ -108,10 +110,17 @@ class Engine:
                     some = slice(part[0], part[-1] + 1)
                     chosen = [layer if len(layer) == 1 else layer[some] for layer in offsets]
                     block[some, columns] = self._read(batch, chosen, relative).cpu().numpy()
+                    self._note_shape(len(part) * batch.tokens)
                     done += len(part) * len(group)
                     if on_share:
                         on_share(done / (members * len(passes)))
         return result
+
+    def _note_shape(self, tokens: int) -> None:
+        # A search repeats its shapes, so it pays for this in its first generation only.
+        if self.device.type == "cpu" and tokens not in self._shapes:
+            self._shapes.add(tokens)
+            release_free_memory()
 
     def offsets(self, soft: Population | None, members: slice = slice(None)) -> list[Tensor]:
         layers = soft.layers(members) if soft else []
@@ -276,11 +285,3 @@ def _add(hidden: Tensor, marked: Tensor, vectors: Tensor, offsets: Tensor) -> Te
         hidden = hidden.repeat(len(offsets), 1, 1)
     moves = offsets[:, vectors].to(hidden.dtype).expand(len(hidden), -1, -1)
     return hidden.index_add_(1, marked, moves)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA has an exception class for it.
-    words = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        word in str(error) for word in words
-    )

@@ -19,8 +19,15 @@ class _Activation:
     onednn: tuple[str, str]  # the name and variant of the same function there
 
 
+def _gelu_in_place(values: Tensor) -> Tensor:
+    # torch hands contiguous tensors to oneDNN, which is no faster here and keeps a kernel for
+    # each shape. A transposed view gets torch's own loop.
+    torch.ops.aten.gelu_(values.transpose(-1, -2))
+    return values
+
+
 _ACTIVATIONS: dict[type, _Activation] = {
-    GELUActivation: _Activation(torch.ops.aten.gelu_, ("gelu", "none")),
+    GELUActivation: _Activation(_gelu_in_place, ("gelu", "none")),
     NewGELUActivation: _Activation(
         partial(torch.ops.aten.gelu_, approximate="tanh"), ("gelu", "tanh")
     ),
