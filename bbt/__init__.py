@@ -7,14 +7,17 @@ if TYPE_CHECKING:
     from bbt.errors import BbtError, InputError, ServiceError
     from bbt.runs.optimize import dry_run, optimize
     from bbt.runs.predictor import Predictor, load
-    from bbt.runs.result import Preview, Progress, Result
+    from bbt.runs.probe import probe
+    from bbt.runs.result import Estimate, Preview, Probed, Progress, Result
     from bbt.service.discovery import open_backend
 
 __all__ = [
     "BbtError",
+    "Estimate",
     "InputError",
     "Predictor",
     "Preview",
+    "Probed",
     "Progress",
     "Result",
     "ServiceError",
@@ -22,10 +25,18 @@ __all__ = [
     "load",
     "open_backend",
     "optimize",
+    "probe",
 ]
 
 # Imported on use, so that `bbt --help` does not wait for SciPy.
-_MODULES = ("errors", "service.discovery", "runs.predictor", "runs.result", "runs.optimize")
+_MODULES = (
+    "errors",
+    "service.discovery",
+    "runs.result",
+    "runs.predictor",
+    "runs.probe",
+    "runs.optimize",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -28,6 +28,11 @@ class Document(Record):
 D = TypeVar("D", bound=Document)
 
 
+def split_commas(value: object) -> object:
+    """A list as a command line gives it."""
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 def digest(*parts: object) -> str:
     """Hash bytes and JSON values. The result is the same in every process."""
     hasher = hashlib.sha256()

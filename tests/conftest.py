@@ -1,9 +1,27 @@
 import csv
 import json
+from contextlib import ExitStack
 
 import pytest
 
 from fakes import ScriptedBackend, make_rows
+from server import Server
+
+
+@pytest.fixture(autouse=True)
+def _own_user(tmp_path_factory, monkeypatch):
+    """No test sees the developer's keys, default address or remembered pairs."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def serve():
+    """Starts scripted services, which end with the test."""
+    with ExitStack() as stack:
+        yield lambda **traits: stack.enter_context(Server(**traits))
 
 
 @pytest.fixture

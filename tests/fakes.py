@@ -1,10 +1,11 @@
 """A scripted model, for faults and for tests that need many runs."""
 
+import hashlib
 import zlib
 
 import numpy as np
 
-from bbt.service.protocol import Capability, Facts, Sizes
+from bbt.service.protocol import Capability, Facts, Generation, Sizes
 
 WIDTH, LAYERS = 8, 3
 TEMPLATE = "{text} It was {answer}."
@@ -49,7 +50,7 @@ class ScriptedBackend:
     def measure(self, request):
         added = len(request.soft.base.placement.tokens) if request.soft else 0
         tokens = [added + len(" ".join(text.plain()).split()) for text in request.texts]
-        return Sizes(np.array(tokens), (False,) * len(tokens))
+        return Sizes(np.array(tokens), (False,) * len(tokens), getattr(request, "max_tokens", 0))
 
     def score(self, request, on_done=None):
         self.before_score(request)
@@ -66,3 +67,53 @@ class ScriptedBackend:
             for layer in request.soft.layers():
                 scores += np.einsum("mw,raw->mra", layer.mean(axis=1), effects)
         return scores.astype(np.float32)
+
+
+def draw(*keys):
+    """A number from 0 to 1 that these keys fix."""
+    return int.from_bytes(hashlib.blake2b(repr(keys).encode(), digest_size=6).digest()) / 2**48
+
+
+def label_chances(prompt, row, labels, accuracy):
+    """A reader that is right on this share of rows, and no surer when it is right.
+
+    Each prompt errs on rows of its own, which is the hardest case for a race.
+    """
+    right = int(row.split()[-1])
+    wrong = (right + 1 + int(draw(row, prompt, "which") * (labels - 1))) % labels
+    top = 0.55 + 0.4 * draw(row, prompt, "sure")
+    halves = 0.5 ** np.arange(1, labels)
+    chances = np.r_[top, halves / halves.sum() * (0.98 - top)]
+    return np.roll(chances, right if draw(row, prompt) < accuracy else wrong)
+
+
+def proposal(seed, pool=12):
+    return f"Read each row with care, in way {int(draw(seed) * pool)}."
+
+
+class InstructedBackend(ScriptedBackend):
+    """Its accuracy is `quality(rendered row)`, and it writes instructions from a small pool."""
+
+    def __init__(self, quality=lambda text: 0.65, write=proposal, infills=False, **facts):
+        super().__init__(soft=False, **facts)
+        self.quality, self.write, self.written = quality, write, []
+        more = (Capability.GENERATION, *[Capability.MASK_FILLING] * infills)
+        self.facts = self.facts.model_copy(update={"capabilities": self.facts.capabilities + more})
+
+    @property
+    def queries(self):
+        return super().queries + len(self.written)
+
+    def score(self, request, on_done=None):
+        self.before_score(request)
+        self.requests.append(request)
+        chances = [
+            label_chances(t.preamble(), t.fields[0], len(request.answers), self.quality(t))
+            for t in request.texts
+        ]
+        return np.log(chances)[None]
+
+    def generate(self, request):
+        self.written += request.texts
+        sizes = enumerate(self.measure(request).tokens.tolist(), request.seed)
+        return [Generation(self.write(seed), tokens, 8) for seed, tokens in sizes]

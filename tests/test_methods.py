@@ -5,11 +5,18 @@ import pytest
 
 import bbt
 from bbt.methods import METHODS
+from bbt.methods.race import Racing
 from bbt.methods.surrogate import LinearScores
-from fakes import LAYERS, TEMPLATE, WIDTH, ScriptedBackend, make_rows
+from fakes import LAYERS, TEMPLATE, WIDTH, InstructedBackend, ScriptedBackend, make_rows
 
 SMALL = {name: {"dimension": 10, "tokens": 2} for name in ("bbt", "bbtv2")}
 SMALL["soft"] = {"dimension": 30}
+
+
+def backend_for(method):
+    if method in METHODS and issubclass(METHODS[method], Racing):
+        return InstructedBackend(lambda text: 0.9 if text.preamble() else 0.6)
+    return ScriptedBackend()
 
 
 def run(backend, out, rows=None, **options):
@@ -18,9 +25,8 @@ def run(backend, out, rows=None, **options):
 
 
 @pytest.mark.parametrize("method", [*METHODS, "bbt,soft", "soft,bbtv2,calibrate"])
-def test_each_method_gains_and_its_saved_prompt_scores_as_reported(
-    method, backend, tmp_path, write
-):
+def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, tmp_path, write):
+    backend = backend_for(method)
     held = write("held.jsonl", make_rows(300, seed=1))
     result = run(backend, tmp_path / "run", method=method, holdout=held, max_queries=20_000)
     assert (result.verdict, result.methods) == ("better", tuple(method.split(",")))
@@ -67,7 +73,8 @@ def test_a_flat_generation_does_not_end_the_search(backend, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_model_that_says_nothing_gives_a_valid_prompt(method, backend, tmp_path):
+def test_a_model_that_says_nothing_gives_a_valid_prompt(method, tmp_path):
+    backend = backend_for(method)
     score = backend.score
     backend.score = lambda request, _: score(request) * 0
     assert run(backend, tmp_path, method=method).verdict != "worse"
@@ -87,7 +94,8 @@ def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
 
 def test_auto_follows_the_capabilities_and_the_budget(tmp_path):
     assert run(ScriptedBackend(), tmp_path / "a").methods == ("soft",)
-    assert run(ScriptedBackend(soft=False), tmp_path / "b").methods == ("calibrate",)
+    assert run(ScriptedBackend(soft=False), tmp_path / "b").methods == ("calibrate", "demos")
+    assert run(InstructedBackend(), tmp_path / "d").methods == ("calibrate", "ape", "demos")
     assert run(ScriptedBackend(), tmp_path / "c", max_queries=150).methods == ("calibrate",)
     with pytest.raises(bbt.InputError, match="bbtv2 needs soft prompts at every layer"):
         run(ScriptedBackend(deep=False), tmp_path / "d", method="bbtv2")

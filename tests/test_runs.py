@@ -100,7 +100,7 @@ def test_a_damaged_reply_is_never_used(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(stopping(3), tmp_path)
     with sqlite3.connect(tmp_path / "journal.sqlite") as db:
-        db.execute("UPDATE arrays SET data = zeroblob(length(data))")
+        db.execute("UPDATE entries SET data = zeroblob(length(data))")
     with pytest.raises(bbt.ServiceError, match="damaged"):
         run(ScriptedBackend(), tmp_path)
 

@@ -5,12 +5,15 @@ import os
 import sys
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import bbt
 from bbt.cli import display
+
+if TYPE_CHECKING:
+    from bbt.runs.options import Access
 
 app = typer.Typer(
     help="Optimize prompts for language models that can only be queried.",
@@ -27,11 +30,23 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .jsonl file.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that optimize wrote.")]
+Model = Annotated[str, _option("SCHEME:NAME", "hf:NAME, openai:NAME or decisions:NAME.", "--model")]
 OtherModel = Annotated[str | None, _option("SCHEME:NAME", "Default: the run's model.", "--model")]
 LabelColumn = Annotated[str | None, _option("COLUMN", "The answer column. Default: label.")]
 Metric = Annotated[str | None, _option("NAME", "accuracy, macro_f1, mcc or log_loss.")]
 Device = Annotated[str | None, _option("NAME", "For hf: models. Default: CUDA, MPS, else cpu.")]
 Dtype = Annotated[str | None, _option("NAME", "For hf: models. auto, float32, bfloat16, float16.")]
+BaseUrl = Annotated[str | None, _option("URL", "A service's address, as in http://HOST:8080/v1.")]
+KeyEnv = Annotated[str | None, _option("VARIABLE", "Holds the key. Default: OPENAI_API_KEY.")]
+MaxQueries = Annotated[int | None, _option("N", "A cap on queries.")]
+MaxTokens = Annotated[int | None, _option("N", "A cap on input and output tokens.")]
+MaxCost = Annotated[float | None, _option("USD", "A cap on dollars.")]
+Price = Annotated[str | None, _option("IN,OUT", "Dollars a million tokens. Default: as listed.")]
+Concurrency = Annotated[int | None, _option("N", "The most requests in flight. Default: 16.")]
+MaxWait = Annotated[
+    float | None, _option("SECONDS", "How long to sit out an outage. Default: 300.")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its cost, and stop.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
@@ -39,7 +54,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 def optimize(
     context: typer.Context,
     data: Data,
-    model: Annotated[str, _option("SCHEME:NAME", "For example hf:FacebookAI/roberta-base.")],
+    model: Model,
     out: Annotated[Path, _option("RUN", "The run folder. The same command resumes it.")],
     label: LabelColumn = None,
     task: Annotated[str | None, _option("KIND", "classify, for a column named output.")] = None,
@@ -49,13 +64,21 @@ def optimize(
         str | None, _option("JSON", '{"negative": ["bad"], ...}. Default: the label names.')
     ] = None,
     method: Annotated[
-        str | None, _option("NAMES", "auto, none, or a chain of calibrate, soft, bbt, bbtv2.")
+        str | None,
+        _option("NAMES", "auto, none, or a chain of calibrate, ape, demos, soft, bbt, bbtv2."),
     ] = None,
     assignments: Annotated[
         list[str] | None, _option("METHOD.KEY=VALUE", "A method's setting.", "--set")
     ] = None,
     config: Annotated[Path | None, _option("FILE.toml", "Settings, a table a method.")] = None,
+    proposer: Annotated[
+        str | None, _option("SCHEME:NAME", "Writes the candidates. Default: the model.")
+    ] = None,
+    proposer_base_url: Annotated[str | None, _option("URL", "Default: the model's.")] = None,
+    proposer_api_key_env: Annotated[str | None, _option("VARIABLE", "Holds its key.")] = None,
+    proposer_price: Price = None,
     metric: Metric = None,
+    scoring: Annotated[str | None, _option("MODE", "auto, logprobs or text.")] = None,
     shots: Annotated[
         int | None, _option("K", "Use K rows a class for training and K for selection.")
     ] = None,
@@ -64,21 +87,23 @@ def optimize(
     ] = None,
     group_by: Annotated[str | None, _option("COLUMN", "Keep related rows on one side.")] = None,
     max_queries: Annotated[int | None, _option("N", "Default: 10000, if no cap is given.")] = None,
-    max_tokens: Annotated[int | None, _option("N", "A cap on input and output tokens.")] = None,
-    max_cost: Annotated[float | None, _option("USD", "A cap on dollars. Needs --price.")] = None,
-    price: Annotated[str | None, _option("IN,OUT", "Dollars a million tokens.")] = None,
-    seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    price: Price = None,
+    base_url: BaseUrl = None,
+    api_key_env: KeyEnv = None,
+    concurrency: Concurrency = None,
+    max_wait: MaxWait = None,
     device: Device = None,
     dtype: Dtype = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and stop.")] = False,
+    seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Search for a better prompt, and test it on held-out rows."""
     from bbt.runs.options import Options
 
-    options = {
-        k: v for k, v in context.params.items() if k in Options.model_fields and v is not None
-    }
+    options = _given(context, Options) | {"proposer": proposer}
     options["settings"] = _settings(config, assignments or [])
     if label_words is not None:
         options["label_words"] = _parse_json(label_words)
@@ -100,10 +125,30 @@ def optimize(
 
 @app.command()
 def predict(
-    run: Run, data: Data, model: OtherModel = None, device: Device = None, dtype: Dtype = None
+    context: typer.Context,
+    run: Run,
+    data: Data,
+    model: OtherModel = None,
+    max_queries: MaxQueries = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    price: Price = None,
+    base_url: BaseUrl = None,
+    api_key_env: KeyEnv = None,
+    concurrency: Concurrency = None,
+    max_wait: MaxWait = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    dry_run: DryRun = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print --dry-run's plan as JSON.")
+    ] = False,
 ) -> None:
     """Label rows: one JSON line a row, in input order."""
-    predictor = bbt.load(run, model=model, device=device, dtype=dtype)
+    predictor = bbt.load(run, model=model, **_given(context))
+    if dry_run:
+        _show_estimate(predictor.dry_run(data), as_json)
+        return
     # On a terminal the lines themselves show progress, and a bar would be drawn through them.
     with display.Bar("rows", hidden=sys.stdout.isatty()) as bar:
         for prediction in predictor.stream(data, lambda *done: bar.show("predict", *done)):
@@ -112,23 +157,64 @@ def predict(
 
 @app.command()
 def evaluate(
+    context: typer.Context,
     run: Run,
     data: Data,
     label: LabelColumn = None,
     metric: Metric = None,
     model: OtherModel = None,
+    max_queries: MaxQueries = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    price: Price = None,
+    base_url: BaseUrl = None,
+    api_key_env: KeyEnv = None,
+    concurrency: Concurrency = None,
+    max_wait: MaxWait = None,
     device: Device = None,
     dtype: Dtype = None,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Score a run's prompt on labelled rows."""
-    predictor = bbt.load(run, model=model, device=device, dtype=dtype)
+    predictor = bbt.load(run, model=model, **_given(context))
+    if dry_run:
+        _show_estimate(predictor.dry_run(data), as_json)
+        return
     with display.Bar("rows") as bar:
         result = predictor.evaluate(
             data, metric=metric, label=label, on_rows=lambda *done: bar.show("evaluate", *done)
         )
     summary = f"{result['metric']} {result['score']:.3f} on {result['rows']:,} rows"
     print(json.dumps(result) if as_json else summary)
+
+
+@app.command()
+def probe(
+    context: typer.Context,
+    model: Model,
+    base_url: BaseUrl = None,
+    api_key_env: KeyEnv = None,
+    max_wait: MaxWait = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    as_json: Json = False,
+) -> None:
+    """Find out what a model can really do, with a few short requests."""
+    found = bbt.probe(model, **_given(context))
+    print(found.model_dump_json() if as_json else display.describe_probe(found))
+
+
+def _given(context: typer.Context, schema: "type[Access] | None" = None) -> dict[str, Any]:
+    """The command's options that are set and that the library takes under the same name."""
+    from bbt.runs.options import Access
+
+    names = (schema or Access).model_fields
+    return {k: value for k, value in context.params.items() if k in names and value is not None}
+
+
+def _show_estimate(estimate: "bbt.Estimate", as_json: bool) -> None:
+    print(estimate.model_dump_json() if as_json else display.describe_estimate(estimate))
 
 
 def _parse_json(text: str) -> Any:

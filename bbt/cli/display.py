@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from bbt.runs.result import Bill, Preview, Result
+    from bbt.runs.result import Bill, Estimate, Preview, Probed, Result
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -91,7 +91,41 @@ def describe_plan(plan: "Preview") -> str:
         for stage in plan.stages
     ]
     lines.append(f"Verdict   on {plan.holdout_rows:,} held-out rows")
-    return "\n".join([*lines, f"At most   {_describe_bill(plan.usage)}"])
+    if gains := plan.detectable:
+        lines[-1] += (
+            f". The smallest gain that they could show is above {gains.least:.3f}, and more "
+            f"likely {gains.usual:.3f}"
+        )
+    for service in plan.services:
+        seen = "your rows" if service.role == "model" else "some training rows, as the proposer"
+        lines.append(f"Data      {service.endpoint} ({service.model}) will see {seen}")
+    if plan.services or {"ape", "demos"} & {stage.method for stage in plan.stages}:
+        lines.append(
+            "Data      Demonstrations keep rows verbatim in prompt.json. The journal keeps replies "
+            "verbatim, and they can quote rows"
+        )
+    bill = _describe_bill(plan.usage, estimated=bool(plan.services))
+    return "\n".join([*lines, f"At most   {bill}"])
+
+
+def describe_estimate(estimate: "Estimate") -> str:
+    where = f" at {estimate.endpoint}" if estimate.endpoint else ""
+    bill = _describe_bill(estimate.usage, estimated=bool(estimate.endpoint))
+    return f"{estimate.rows:,} rows would go to {estimate.model}{where}: {bill}"
+
+
+def describe_probe(found: "Probed") -> str:
+    where, price = f" at {found.endpoint}" if found.endpoint else "", found.price
+    lines = [
+        f"Model     {found.model}{where}, revision {found.revision or 'unknown'}",
+        f"Scoring   {found.scoring} ({found.engine})",
+        f"Offers    {', '.join(found.capabilities)}",
+    ]
+    if found.endpoint:
+        listed = price and f"${price.input:g} in and ${price.output:g} out, a million tokens"
+        lines.append(f"Price     {listed or 'not listed, so --max-cost needs --price'}")
+        lines.append(f"Spent     {_describe_bill(found.usage)}")
+    return "\n".join(lines)
 
 
 def describe_result(result: "Result", out: Path) -> str:
@@ -118,10 +152,28 @@ def describe_result(result: "Result", out: Path) -> str:
             lines.append(
                 f"The interval is wider because this is look {result.looks} at these rows."
             )
+    if result.baseline.unread or result.best.unread:
+        lines.append(
+            f"No label could be read in {result.baseline.unread:,} of the baseline's replies and "
+            f"{result.best.unread:,} of the winner's. Those rows got a guess."
+        )
+    if result.verdict != "worse":
+        lines += _describe_changes(result)
     lines.append(f"Spent {_describe_bill(result.usage)} in {result.seconds.search:,.1f} s.")
     return "\n".join([*lines, f"Next: bbt predict {shlex.quote(str(out))} DATA"])
 
 
-def _describe_bill(bill: "Bill") -> str:
-    cost = "" if bill.cost_usd is None else f", ${bill.cost_usd:,.4f}"
-    return f"{bill.queries:,} queries, {bill.input_tokens + bill.output_tokens:,} tokens{cost}"
+def _describe_changes(result: "Result") -> list[str]:
+    best, lines = result.best, []
+    if best.instruction != result.baseline.instruction:
+        lines.append(f"Instruction: {best.instruction!r}")
+    if best.demos:
+        picked = f", the nearest of {best.demos_stored:,}" * (best.demos_stored > best.demos)
+        lines.append(f"Demonstrations: {best.demos} with each row{picked}.")
+    return lines
+
+
+def _describe_bill(bill: "Bill", *, estimated: bool = False) -> str:
+    about, tokens = "about " * estimated, bill.input_tokens + bill.output_tokens
+    cost = "" if bill.cost_usd is None else f", {about}${bill.cost_usd:,.4f}"
+    return f"{bill.queries:,} queries, {about}{tokens:,} tokens{cost}"

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from bbt.arrays import Ints
 from bbt.data.read import Table
 from bbt.errors import InputError
 from bbt.prompts.verbalizer import Label
+from bbt.text import fold
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,9 @@ class Examples:
     def take(self, indices: Sequence[int]) -> "Examples":
         return Examples(tuple(self.rows[i] for i in indices), self.targets[list(indices)])
 
+    def __add__(self, other: "Examples") -> "Examples":
+        return Examples(self.rows + other.rows, np.concatenate([self.targets, other.targets]))
+
     def first(self, count: int) -> "Examples":
         return Examples(self.rows[:count], self.targets[:count])
 
@@ -48,11 +51,6 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bool | list | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     return str(cell)
-
-
-def fold(text: str) -> str:
-    """What is left of a text when case, spacing and the encoding of accents do not count."""
-    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def read_inputs(table: Table, names: Sequence[str]) -> tuple[dict[str, str], ...]:

@@ -6,10 +6,11 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from bbt.arrays import Ints
-from bbt.data.examples import Examples, fold
+from bbt.data.examples import Examples
 from bbt.errors import InputError
 from bbt.prompts.verbalizer import Label
 from bbt.storage import Record
+from bbt.text import fold
 
 _DEFAULT_HOLDOUT = 1 / 3
 _SELECTION_SHARE = 1 / 3

@@ -6,13 +6,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from bbt.errors import InputError, explain
+from bbt.methods.ape import Ape
 from bbt.methods.base import Method
 from bbt.methods.calibrate import Calibrate
+from bbt.methods.demos import Demonstrations
 from bbt.methods.papers import Bbt, BbtV2
 from bbt.methods.soft import Soft
 
 METHODS: dict[str, type[Method]] = {
     "calibrate": Calibrate,
+    "ape": Ape,
+    "demos": Demonstrations,
     "bbt": Bbt,
     "bbtv2": BbtV2,
     "soft": Soft,

@@ -2,22 +2,25 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from bbt.arrays import Floats
 from bbt.data.examples import Examples
 from bbt.prompts.prompt import Prompt
-from bbt.scoring.evaluator import Evaluator
+from bbt.prompts.similarity import Inputs
+from bbt.scoring.evaluator import Evaluator, request_for
 from bbt.scoring.metrics import Metric
-from bbt.service.gateway import Gateway
-from bbt.service.protocol import Backend, Capability, Facts
+from bbt.service.budget import Usage
+from bbt.service.gateway import Gateway, estimate
+from bbt.service.protocol import Backend, Capability, GenerateRequest
 from bbt.storage import Record
 
 
 class Search:
-    """One stage's rows, evaluator and allowance of queries."""
+    """One stage's rows, evaluator, proposer and allowance."""
 
     def __init__(
         self,
@@ -25,25 +28,37 @@ class Search:
         train: Examples,
         selection: Examples,
         *,
+        proposer: Gateway | None,
         metric: Metric,
-        facts: Facts,
-        queries: int,
+        allowance: Usage,
         stage: int,
     ) -> None:
         self.evaluator = Evaluator(gateway)
         self.train, self.selection = train, selection
-        self.metric, self.facts = metric, facts
+        self.metric, self.facts, self.proposer = metric, gateway.backend.facts, proposer
         self._gateway = gateway
-        self._last_query = gateway.asked + queries
+        self._end = gateway.ledger.asked + allowance
         self._stage = stage
 
-    def affords(self, *, train: int = 0, selection: int = 0) -> bool:
-        """Whether this many more calls on the training and selection rows fit.
+    @property
+    def queries_left(self) -> int:
+        return self._end.queries - self._gateway.ledger.asked.queries
 
-        A method may stop on this but must not steer by it, so a raised cap continues its path.
-        """
-        queries = train * len(self.train) + selection * len(self.selection)
-        return self._gateway.asked + queries <= self._last_query
+    def affords(self, *, train: int = 0, selection: int = 0) -> bool:
+        """Whether this many more calls on the training and selection rows fit."""
+        return train * len(self.train) + selection * len(self.selection) <= self.queries_left
+
+    def affords_scoring(self, jobs: Sequence[tuple[Prompt, Inputs]]) -> bool:
+        """Also counts tokens, for prompts whose size the plan could only guess."""
+        backend = self._gateway.backend
+        usages = (estimate(backend, request_for(prompt, rows)) for prompt, rows in jobs)
+        total = sum(usages, self._gateway.ledger.asked)
+        return total.queries <= self._end.queries and total.tokens <= self._end.tokens
+
+    def trimmed(self, prompt: Prompt, rows: Inputs) -> int:
+        """How many of these rows were answered only without some of their demonstrations."""
+        trimmed = self._gateway.trimmed
+        return sum(text in trimmed for text in prompt.render(rows)) if trimmed else 0
 
     def checkpoint(self, name: str, array: Floats) -> Floats:
         """The array as it was when this point of the search was first reached.
@@ -57,21 +72,41 @@ class Search:
 class Method(Record, ABC):
     """Takes a prompt and returns a better one. Its fields are its settings. It does no I/O."""
 
-    needs: ClassVar[frozenset[Capability]] = frozenset({Capability.CHOSEN_TOKENS})
-    # Whether more queries buy more search.
-    open_ended: ClassVar[bool] = True
+    needs: ClassVar[frozenset[Capability]] = frozenset()
+    # What a raised cap buys. A method that "continues" may stop on its allowance but must not
+    # steer by it. One that "repeats" fits its work to the allowance, and is run once more.
+    growth: ClassVar[Literal["none", "continues", "repeats"]] = "continues"
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         """The prompt in the form that is searched. It spends nothing, so a plan can size it."""
         return prompt
 
+    def largest(self, prompt: Prompt, train: Examples) -> Prompt:
+        """A prompt as long as any that the search may try, for the plan to size."""
+        return prompt
+
+    def writing(self, prompt: Prompt, train: Examples, queries: int) -> tuple[GenerateRequest, int]:
+        """The longest request to the proposer, and the most times that one is sent."""
+        raise NotImplementedError("A method that needs a proposer must size its requests.")
+
+    @property
+    def needs_proposer(self) -> bool:
+        return False
+
     @abstractmethod
-    def least_calls(self) -> tuple[int, int]:
-        """The calls on the training and selection rows that one step takes."""
+    def least_queries(self, train: int, selection: int) -> int:
+        """Of one step, given these numbers of rows."""
+
+    def most_queries(self, train: int, selection: int) -> int | None:
+        """Beyond this, more queries buy nothing."""
+        return None
 
     def wanted_rows(self, queries: int) -> int:
         """How many training rows suit this allowance. More rows mean fewer candidates."""
         return math.isqrt(queries)
+
+    def selection_rows(self, wanted_rows: int) -> int:
+        return wanted_rows
 
     @abstractmethod
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:

@@ -10,7 +10,7 @@ from pydantic import Field
 from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
-from bbt.methods.strategy import Strategy
+from bbt.methods.strategy import SOFT_NEEDS, Strategy
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt.scoring.losses import cross_entropy, hinge
@@ -22,7 +22,7 @@ _FIRST_FILLER_TOKEN = 1000
 class Bbt(Method):
     """CMA-ES over z, where the prompt's embeddings are p0 + Az."""
 
-    needs: ClassVar[frozenset[Capability]] = Method.needs | {Capability.SOFT_INPUT}
+    needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS
 
     tokens: int = Field(50, ge=1, le=500)
     dimension: int = Field(500, ge=2, le=5000)
@@ -38,14 +38,14 @@ class Bbt(Method):
         if soft is None:
             filler = range(_FIRST_FILLER_TOKEN, _FIRST_FILLER_TOKEN + self.tokens)
             placement = Placement(tuple(i % facts.vocabulary for i in filler), facts.start_tokens)
-            soft = SoftPrompt(placement, np.zeros((1, self.tokens, facts.width), np.float32))
+            soft = SoftPrompt.blank(placement, facts.width)
         if not soft.placement.tokens:
             raise InputError("This method needs prompt tokens, and the stage before it has none.")
         deep = Capability.LAYER_INPUT in self.needs
         return replace(prompt, soft=soft.grown(len(facts.scales) if deep else 1))
 
-    def least_calls(self) -> tuple[int, int]:
-        return self.population, 1
+    def least_queries(self, train: int, selection: int) -> int:
+        return self.population * train + selection
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
         assert prompt.soft
@@ -53,7 +53,7 @@ class Bbt(Method):
         layers = len(start.offsets) if Capability.LAYER_INPUT in self.needs else 1
         turns = [_Layer(self, search, start, layer, rng) for layer in range(layers)]
         current = start
-        checked: list[tuple[tuple[float, float], Prompt]] = []
+        best_merit, best = (-np.inf, -np.inf), prompt
         for generation in count():
             turn = turns[generation % layers]
             points = turn.strategy.ask()
@@ -68,11 +68,11 @@ class Bbt(Method):
             )
             if last or calls % self.select_every < self.population:
                 candidate = replace(prompt, soft=current)
-                checked.append((_merit(candidate, search), candidate))
-                checked = [max(checked, key=lambda entry: entry[0])]
+                if (merit := _merit(candidate, search)) > best_merit:
+                    best_merit, best = merit, candidate
             if last:
                 break
-        return checked[0][1]
+        return best
 
     def _losses(self, prompt: Prompt, scores: Floats, search: Search) -> Floats:
         pairs = len(prompt.template.columns) > 1

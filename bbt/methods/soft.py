@@ -1,17 +1,18 @@
 """`soft`: CMA-ES from a short real-text prompt, steered by each row's own scores."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
-from bbt.methods.strategy import Strategy
+from bbt.methods.strategy import SOFT_NEEDS, Strategy
 from bbt.methods.surrogate import LinearScores, Objective
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
@@ -30,7 +31,7 @@ class Soft(Method):
     model's optimum. Distances are root mean squares of z, and so in units of a layer's scale.
     """
 
-    needs: ClassVar[frozenset[Capability]] = Method.needs | {Capability.SOFT_INPUT}
+    needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS
 
     text: str = "Consider the following text:\n"
     dimension: int = Field(500, ge=2, le=5000)
@@ -44,17 +45,16 @@ class Soft(Method):
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         facts, soft = backend.facts, prompt.soft
         if soft is None:
-            tokens = backend.tokenize(self.text)
-            offsets = np.zeros((1, len(tokens), facts.width), np.float32)
-            soft = SoftPrompt(Placement(tokens, facts.start_tokens), offsets)
+            placement = Placement(backend.tokenize(self.text), facts.start_tokens)
+            soft = SoftPrompt.blank(placement, facts.width)
         if Capability.LAYER_INPUT in facts.capabilities:
             soft = soft.grown(len(facts.scales), at_slot=True)
         if not soft.placement.positions:
             raise InputError("soft.text is empty, which leaves nothing to tune on this model.")
         return replace(prompt, soft=soft)
 
-    def least_calls(self) -> tuple[int, int]:
-        return 1 + self.population + _STEPS, 2
+    def least_queries(self, train: int, selection: int) -> int:
+        return (1 + self.population + _STEPS) * train + 2 * selection
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
         walk = _Walk(self, prompt, search, rng)
@@ -100,6 +100,8 @@ class _Walk:
             train.targets, prior, method.sharpness, method.penalty / len(train)
         )
         self._model = LinearScores(method.dimension, len(train), labels)
+        # The model's products are small, and idle BLAS threads would spin against the backend's.
+        self._one_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
         self._reach = method.step
         self._mean: Floats = np.zeros(method.dimension)
         self._scores = search.evaluator.scores(prompt, train.rows)
@@ -108,7 +110,7 @@ class _Walk:
         """Run one generation. Returns whether the mean moved."""
         start, points = self._mean, self._strategy.ask()
         scores = self._score(points)
-        with _one_thread():
+        with self._one_thread():
             self._strategy.tell(points, self._objective(centre(scores), points))
             # Differences within the generation, in which the curvature common to all cancels.
             self._model.observe(points - points.mean(0), centre(scores - scores.mean(0)))
@@ -122,12 +124,12 @@ class _Walk:
     def _step(self, name: str) -> None:
         """Try the model's optimum, within reach. A miss still corrects the model along its way."""
         here = centre(self._scores)
-        with _one_thread():
+        with self._one_thread():
             step = self._model.best_point(self._objective, self._mean, here) - self._mean
         step *= min(1.0, self._reach / max(_length(step), 1e-12))
         target = self._search.checkpoint(name, self._mean + step)[None]
         reached = self._score(target)
-        with _one_thread():
+        with self._one_thread():
             self._model.observe(target - self._mean, centre(reached) - here)
         growth = 2 if self._move_if_better(target, reached) else 0.5
         self._reach = min(self._method.step, max(self._method.step / 8, growth * self._reach))
@@ -163,8 +165,3 @@ class _Walk:
 
 def _length(step: Floats) -> float:
     return float(np.sqrt((step**2).mean()))
-
-
-def _one_thread() -> threadpool_limits:
-    """These products are small, and idle BLAS threads would spin against the model's."""
-    return threadpool_limits(1, "blas")

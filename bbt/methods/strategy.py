@@ -9,6 +9,9 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.errors import ServiceError
 from bbt.methods.base import Search
+from bbt.service.protocol import Capability
+
+SOFT_NEEDS = frozenset({Capability.CHOSEN_TOKENS, Capability.SOFT_INPUT})
 
 # cma warns of absent plotting and of flat generations, neither of which matters here.
 _quiet = partial(warnings.catch_warnings, action="ignore")

@@ -1,12 +1,14 @@
 """`prompt.json`, and the `.safetensors` file of soft vectors beside it."""
 
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import Field
+from pydantic import Field, JsonValue, model_validator
 
 from bbt.errors import InputError
+from bbt.prompts.demos import Demos
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, SoftPrompt
 from bbt.prompts.template import Template
@@ -17,8 +19,14 @@ PROMPT_FILE = "prompt.json"
 
 
 class ModelName(Record):
+    """The fields after `revision` are a service's, as in `Facts`."""
+
     name: str
     revision: str
+    endpoint: str = ""
+    key_variable: str = ""
+    findings: dict[str, JsonValue] | None = None
+    fingerprints: tuple[str, ...] = ()
 
 
 class Origin(Record):
@@ -40,6 +48,17 @@ class _PromptFile(Origin, Document):
     template: str
     verbalizer: Verbalizer
     soft: _SoftEntry | None
+    demos: Demos | None = None
+
+    @model_validator(mode="after")
+    def _check_demos(self) -> Self:
+        columns, labels = set(Template(self.template).columns), len(self.verbalizer.labels)
+        if self.demos and not 0 < self.demos.count <= len(self.demos.examples):
+            raise ValueError("demos.count must be from 1 to the number of examples")
+        for demo in self.demos.examples if self.demos else ():
+            if set(demo.row) != columns or not 0 <= demo.label < labels:
+                raise ValueError("a demonstration does not fit the template or the labels")
+        return self
 
 
 def _vectors_name(vectors: bytes) -> str:
@@ -58,12 +77,13 @@ def _serialise(prompt: Prompt, origin: Origin) -> tuple[_PromptFile, bytes]:
         template=prompt.template.text,
         verbalizer=prompt.verbalizer,
         soft=entry,
+        demos=prompt.demos,
     )
     return content, vectors
 
 
 def prompt_digest(prompt: Prompt, origin: Origin) -> str:
-    return digest(_serialise(prompt, origin)[0].model_dump(mode="json"))
+    return digest(_serialise(prompt, origin)[0].model_dump(mode="json", exclude={"model"}))
 
 
 def save_prompt(folder: Path, prompt: Prompt, origin: Origin) -> None:
@@ -87,7 +107,8 @@ def load_prompt(path: Path) -> tuple[Prompt, Origin]:
             )
     content = read_document(path, _PromptFile)
     soft = _load_soft(path.parent, content.soft) if content.soft else None
-    prompt = Prompt(Template(content.template), content.verbalizer, content.instruction, soft)
+    template = Template(content.template)
+    prompt = Prompt(template, content.verbalizer, content.instruction, soft, content.demos)
     return prompt, Origin(model=content.model, label=content.label, metric=content.metric)
 
 

@@ -1,8 +1,9 @@
 """The thing that is optimized."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from bbt.prompts.demos import Demos
+from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import SoftPrompt
 from bbt.prompts.template import Rendered, Template
 from bbt.prompts.verbalizer import Calibration, Verbalizer
@@ -16,11 +17,24 @@ class Prompt:
     verbalizer: Verbalizer
     instruction: str = ""
     soft: SoftPrompt | None = None
+    demos: Demos | None = None
 
-    def render(self, row: Mapping[str, str]) -> Rendered:
+    def render(self, rows: Inputs) -> tuple[Rendered, ...]:
         """The one rendering that search and prediction share."""
-        return self.template.fill(row, self.instruction)
+        fill, words = self.template.fill, self.verbalizer.words
+        texts = tuple(fill(row, self.instruction) for row in rows)
+        if self.demos is None:
+            return texts
+        return tuple(
+            replace(
+                text,
+                shown=tuple((fill(demo.row), words[demo.label][0]) for demo in picked),
+                inline=self.demos.inline,
+                shown_varies=self.demos.order != "given",
+            )
+            for text, picked in zip(texts, self.demos.pick(rows), strict=True)
+        )
 
-    def calibrated(self, calibration: Calibration) -> "Prompt":
+    def calibrated(self, calibration: Calibration | None) -> "Prompt":
         verbalizer = self.verbalizer.model_copy(update={"calibration": calibration})
         return replace(self, verbalizer=verbalizer)

@@ -34,6 +34,11 @@ class SoftPrompt:
     placement: Placement
     offsets: Floats  # (layers, positions, width), float32
 
+    @classmethod
+    def blank(cls, placement: Placement, width: int) -> "SoftPrompt":
+        """The placement's tokens as they are."""
+        return cls(placement, np.zeros((1, placement.positions, width), np.float32))
+
     def grown(self, layers: int, *, at_slot: bool = False) -> "SoftPrompt":
         """The same prompt with room, filled with zeros, for more layers or the slot."""
         placement = replace(self.placement, at_slot=at_slot or self.placement.at_slot)

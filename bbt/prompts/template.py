@@ -19,15 +19,24 @@ class Rendered:
 
     `before` and `after` lie either side of the answer. In both, the template's own text (even
     places) alternates with the row's (odd places), so that a backend can cut the row alone.
+    `shown` holds the demonstrations, each with its answer.
     """
 
     instruction: str
     before: tuple[str, ...]
     after: tuple[str, ...] = ("",)
+    shown: tuple[tuple["Rendered", str], ...] = ()
+    inline: bool = False
+    shown_varies: bool = False  # from row to row, so that caching it would be wasted
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The row's own text, which tells it from others under any prompt."""
+        return self.before[1::2] + self.after[1::2]
 
     @property
     def longest_field(self) -> int:
-        return max(map(len, self.before[1::2] + self.after[1::2]), default=0)
+        return max(map(len, self.fields), default=0)
 
     def cut(self, characters: int) -> "Rendered":
         """Shorten each of the row's fields to at most this length."""
@@ -37,22 +46,46 @@ class Rendered:
 
         return replace(self, before=shorten(self.before), after=shorten(self.after))
 
+    def instructed(self, more: str) -> "Rendered":
+        """With a further line of instruction."""
+        return replace(self, instruction=f"{self.instruction}\n{more}".strip()) if more else self
+
+    def fewer_shown(self, count: int) -> "Rendered":
+        """Keep the last `count` demonstrations."""
+        return replace(self, shown=self.shown[len(self.shown) - count :])
+
     def plain(self) -> tuple[str, str]:
         """The text before and after the answer, for a model without chat roles."""
         opening = f"{self.instruction}\n" if self.instruction else ""
-        return opening + "".join(self.before), "".join(self.after)
+        solved = "".join(f"{example}\n\n" for example in self._solved())
+        return opening + solved + "".join(self.before), "".join(self.after)
 
-    def chat(self) -> tuple[list[dict[str, str]], str]:
+    def preamble(self) -> str:
+        """The instruction and the demonstrations, as one text."""
+        return "\n\n".join(filter(None, [self.instruction, *self._solved()]))
+
+    def chat(self, *, prefill: bool = True) -> tuple[list[dict[str, str]], str]:
         """The messages, and the words that begin the reply.
 
         The reply begins with the template's unfinished last sentence: "It was " in
-        "{text} It was {answer}".
+        "{text} It was {answer}". Without `prefill`, those words end the question instead.
         """
+        system = self.preamble() if self.inline else self.instruction
+        messages = [{"role": "system", "content": system}] if system else []
+        for example, answer in () if self.inline else self.shown:
+            question, lead = example._turn(prefill)
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": lead + answer})
+        question, lead = self._turn(prefill)
+        return [*messages, {"role": "user", "content": question}], lead
+
+    def _turn(self, prefill: bool) -> tuple[str, str]:
         lead = self.before[-1]
-        start = max(found.end() for found in _BREAK.finditer(lead))
-        question = "".join(self.before[:-1]) + lead[:start]
-        messages = [{"role": "system", "content": self.instruction}] if self.instruction else []
-        return [*messages, {"role": "user", "content": question.rstrip()}], lead[start:].lstrip()
+        start = max(found.end() for found in _BREAK.finditer(lead)) if prefill else len(lead)
+        return ("".join(self.before[:-1]) + lead[:start]).rstrip(), lead[start:].lstrip()
+
+    def _solved(self) -> list[str]:
+        return ["".join((*text.before, answer, *text.after)) for text, answer in self.shown]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from bbt.arrays import Floats
 from bbt.storage import Record
 
 Label = StrictStr | StrictBool | StrictInt | StrictFloat
+# A longer list of labels would crowd the row out of a small model's context.
+LONGEST_LIST = 300
 
 
 class Calibration(Record):
@@ -23,11 +25,15 @@ class Calibration(Record):
 
 
 class Verbalizer(Record):
-    """The words that stand for each label. With `any_case`, their usual spellings count too."""
+    """The words that stand for each label. With `any_case`, their usual spellings count too.
+
+    `from_text` reads the words from a written reply, even where log-probabilities are on offer.
+    """
 
     labels: tuple[Label, ...] = Field(min_length=2)
     words: tuple[tuple[str, ...], ...]
     any_case: bool = False
+    from_text: bool = False
     calibration: Calibration | None = None
 
     @model_validator(mode="after")
@@ -42,10 +48,16 @@ class Verbalizer(Record):
     def answers(self) -> tuple[str, ...]:
         return tuple(word for words in self.words for word in words)
 
+    @property
+    def choices(self) -> tuple[str, ...]:
+        """One word for each label, to tell a model what it may answer."""
+        return tuple(words[0] for words in self.words)
+
     def scores(self, logprobs: Floats) -> Floats:
         """(..., answers) -> (..., labels): the log of each label's total probability."""
         starts = np.cumsum([0, *map(len, self.words[:-1])])
-        return np.logaddexp.reduceat(logprobs.astype(np.float64), starts, axis=-1)
+        with np.errstate(invalid="ignore"):  # a refused row is NaN, and stays so
+            return np.logaddexp.reduceat(logprobs.astype(np.float64), starts, axis=-1)
 
     def read(self, scores: Floats) -> Floats:
         """Calibrate label scores and normalise them into log-probabilities."""
@@ -54,5 +66,6 @@ class Verbalizer(Record):
 
 def log_softmax(logits: Floats) -> Floats:
     # SciPy has this too, but its import would double the start-up time of a prediction.
-    normalised: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        normalised: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
     return normalised

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,16 +11,17 @@ from bbt.methods.base import Search
 from bbt.prompts.file import ModelName, Origin, prompt_digest, save_prompt
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Calibration
-from bbt.runs.folder import JOURNAL_FILE, RESULT_FILE, Manifest, RunFolder
+from bbt.runs.folder import RESULT_FILE, Manifest, RunFolder
+from bbt.runs.judge import Judgement, judge
+from bbt.runs.models import Models
 from bbt.runs.options import Options
-from bbt.runs.result import Bill, Progress, Result, RowCounts, Scored, Seconds
+from bbt.runs.result import Bill, Progress, Result, RowCounts, Scored, Seconds, scoring_of
 from bbt.runs.task import Task
 from bbt.scoring.evaluator import Evaluator
 from bbt.scoring.metrics import find_metric
-from bbt.scoring.verdict import Difference, compare
-from bbt.service.gateway import Gateway
-from bbt.service.journal import Journal
-from bbt.service.protocol import Backend
+from bbt.service.budget import Usage
+from bbt.service.gateway import Gateway, open_gateway
+from bbt.service.ledger import Ledger
 from bbt.storage import digest, write_document
 
 log = logging.getLogger(__name__)
@@ -33,52 +33,39 @@ class Execution:
     def __init__(self, folder: RunFolder, manifest: Manifest, task: Task, options: Options) -> None:
         self._folder, self._manifest, self._task, self._options = folder, manifest, task, options
         self._metric = find_metric(options.metric)
-        model = ModelName(name=manifest.facts.name, revision=manifest.facts.revision)
+        model = ModelName(**manifest.facts.model_dump(include=set(ModelName.model_fields)))
         self._origin = Origin(model=model, label=task.label, metric=options.metric)
         self._stage = ""
 
-    def run(self, backend: Backend, on_progress: Callable[[Progress], None] | None) -> Result:
-        plan, caps = self._manifest.plan, self._manifest.caps
+    def run(
+        self, models: Models, ledger: Ledger, on_progress: Callable[[Progress], None] | None
+    ) -> Result:
+        plan = self._manifest.plan
         total = sum(s.queries for s in plan.stages) + plan.holdout_rows * (1 + bool(plan.stages))
+        probed = ledger.asked.queries
 
         def on_queries(queries: int) -> None:
             if on_progress:
-                on_progress(Progress(self._stage, queries, total))
+                on_progress(Progress(self._stage, min(total, queries - probed), total))
 
-        with closing(Journal(self._folder.path / JOURNAL_FILE)) as journal:
-            gateway = Gateway(backend, journal=journal, caps=caps, on_queries=on_queries)
-            winner = self._search(gateway)
-            before, after, difference = self._judge(winner, Evaluator(gateway))
-            seconds = journal.seconds
-        if gateway.cut:
-            log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
-        result = Result(
-            model=backend.facts.name,
-            engine=backend.facts.engine,
-            metric=self._options.metric,
-            methods=tuple(stage.method for stage in plan.stages),
-            labels=winner.verbalizer.labels,
-            verdict=difference.verdict,
-            baseline=Scored.of(self._task.baseline, before),
-            best=Scored.of(winner, after),
-            difference=difference,
-            looks=len(self._manifest.looks),
-            rows=RowCounts(
-                train=max((stage.train_rows for stage in plan.stages), default=0),
-                selection=max((stage.selection_rows for stage in plan.stages), default=0),
-                holdout=plan.holdout_rows,
-                cut=len(gateway.cut),
-            ),
-            usage=Bill.of(gateway.spent, caps),
-            seconds=Seconds(search=round(seconds, 3)),
-        )
+        gateways = {
+            role: open_gateway(
+                backend, ledger, role=role, throttle=self._options.throttle(), on_queries=on_queries
+            )
+            for role, backend in models.by_role.items()
+        }
+        gateway = gateways["model"]
+        winner = self._search(gateway, gateways[models.writer] if models.writer else None)
+        result = self._result(winner, self._judge(winner, gateway), gateway)
+        prints = tuple(sorted({fingerprint for _, fingerprint in gateway.served} - {""}))
+        model = self._origin.model.model_copy(update={"fingerprints": prints})
         kept = self._task.baseline if result.verdict == "worse" else winner
-        save_prompt(self._folder.path, kept, self._origin)
+        save_prompt(self._folder.path, kept, self._origin.model_copy(update={"model": model}))
         write_document(self._folder.path / RESULT_FILE, result)
         self._record(finished=True)
         return result
 
-    def _search(self, gateway: Gateway) -> Prompt:
+    def _search(self, gateway: Gateway, proposer: Gateway | None) -> Prompt:
         prompt, examples, split = self._task.baseline, self._task.examples, self._manifest.split
         for index, stage in enumerate(self._manifest.plan.stages):
             self._stage = stage.method
@@ -87,9 +74,9 @@ class Execution:
                 gateway,
                 examples.take(split.train[: stage.train_rows]),
                 examples.take(split.selection[: stage.selection_rows]),
+                proposer=proposer,
                 metric=self._metric,
-                facts=self._manifest.facts,
-                queries=stage.queries,
+                allowance=Usage(stage.queries, stage.tokens),
                 stage=index,
             )
             rng = np.random.default_rng([self._options.seed, index + 1])
@@ -98,29 +85,49 @@ class Execution:
             prompt = _as_first_found(prompt, gateway, digest(path))
         return prompt
 
-    def _judge(
-        self, winner: Prompt, evaluator: Evaluator
-    ) -> tuple[float | None, float | None, Difference]:
-        """The baseline's and the winner's scores on the held-out rows, and their difference."""
-        manifest, baseline = self._manifest, self._task.baseline
-        rows = list(manifest.split.holdout[: manifest.plan.holdout_rows])
-        held = self._task.examples.take(rows)
-        if not len(held):
-            return None, None, Difference()
+    def _judge(self, winner: Prompt, gateway: Gateway) -> Judgement:
+        rows = list(self._manifest.split.holdout[: self._manifest.plan.holdout_rows])
+        if not rows:
+            return Judgement()
         self._stage = "verdict"
-        if (name := prompt_digest(winner, self._origin)) not in manifest.looks:
-            self._record(looks=(*manifest.looks, name))
-        old, new = (evaluator.logprobs(prompt, held.rows) for prompt in (baseline, winner))
-        difference = compare(
-            self._metric,
-            old,
-            new,
-            held.targets,
-            groups=self._task.groups[rows],
-            look=len(self._manifest.looks),
+
+        def count_look(judged: int) -> int:
+            name = digest(prompt_digest(winner, self._origin), judged)
+            if name not in self._manifest.looks:
+                self._record(looks=(*self._manifest.looks, name))
+            return len(self._manifest.looks)
+
+        return judge(self._task, rows, winner, Evaluator(gateway), self._metric, count_look)
+
+    def _result(self, winner: Prompt, judged: Judgement, gateway: Gateway) -> Result:
+        manifest, stages = self._manifest, self._manifest.plan.stages
+        if gateway.cut:
+            log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
+        if gateway.refused:
+            log.warning("The service refused %d rows, which were left out.", len(gateway.refused))
+        return Result(
+            model=manifest.facts.name,
+            engine=manifest.facts.engine,
+            scoring=scoring_of(manifest.facts, winner),
+            proposer=manifest.proposer and manifest.proposer.name,
+            metric=self._options.metric,
+            methods=manifest.plan.chain,
+            labels=winner.verbalizer.labels,
+            verdict=judged.difference.verdict,
+            baseline=Scored.of(self._task.baseline, judged.scores[0], judged.unread[0]),
+            best=Scored.of(winner, judged.scores[1], judged.unread[1]),
+            difference=judged.difference,
+            looks=len(manifest.looks),
+            rows=RowCounts(
+                train=max((stage.train_rows for stage in stages), default=0),
+                selection=max((stage.selection_rows for stage in stages), default=0),
+                holdout=judged.rows,
+                cut=len(gateway.cut),
+                refused=len(gateway.refused),
+            ),
+            usage=Bill.of(gateway.ledger.spent, manifest.caps),
+            seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
-        before, after = (self._metric.score(logprobs, held.targets) for logprobs in (old, new))
-        return before, after, difference
 
     def _record(self, **changes: object) -> None:
         self._manifest = self._manifest.model_copy(update=changes)

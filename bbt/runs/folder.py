@@ -25,11 +25,16 @@ class Manifest(Document):
 
     inputs: dict[str, str]  # digests of what must not change, by the name that a user knows
     facts: Facts
+    proposer: Facts | None = None  # when it is another model
     caps: Caps
     plan: Plan
     split: Split
     looks: tuple[str, ...] = ()  # the winners that the held-out rows have judged
     finished: bool = False
+
+    @property
+    def unprobed(self) -> bool:
+        return any(f and f.endpoint and f.findings is None for f in (self.facts, self.proposer))
 
 
 class RunFolder:
@@ -60,6 +65,11 @@ class RunFolder:
 
     def write(self, manifest: Manifest) -> None:
         write_document(self.path / MANIFEST_FILE, manifest)
+
+    def clear(self) -> None:
+        """Forget a run that bought nothing, so that a corrected command can use the folder."""
+        for name in (JOURNAL_FILE, MANIFEST_FILE):
+            (self.path / name).unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

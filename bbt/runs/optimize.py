@@ -1,26 +1,39 @@
-"""`optimize` and `dry_run`: check the inputs, plan, and start or continue a run."""
+"""`optimize` and `dry_run`: check the inputs, plan, probe, and start or continue a run."""
 
+import logging
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from bbt.data.read import Rows, read_table
-from bbt.errors import InputError
+from bbt.errors import BbtError, InputError
 from bbt.methods import METHODS, make_method
 from bbt.prompts.file import PROMPT_FILE
+from bbt.runs.chains import check_methods, may_propose
 from bbt.runs.execute import Execution
-from bbt.runs.folder import RESULT_FILE, Manifest, RunFolder
+from bbt.runs.folder import JOURNAL_FILE, RESULT_FILE, Manifest, RunFolder
+from bbt.runs.models import Models, open_models
 from bbt.runs.options import Options, read_options
-from bbt.runs.plan import Planner, check_methods
-from bbt.runs.result import Bill, Preview, Progress, Result, Scored
+from bbt.runs.plan import Planner
+from bbt.runs.result import Bill, Gains, Preview, Progress, Result, Scored, Service
 from bbt.runs.task import Task, prepare_task
+from bbt.scoring.evaluator import request_for
 from bbt.scoring.metrics import find_metric
-from bbt.service.discovery import open_backend
-from bbt.service.protocol import Backend
+from bbt.scoring.verdict import detectable_gain
+from bbt.service.journal import Journal
+from bbt.service.ledger import Ledger
+from bbt.service.protocol import Backend, Facts
+from bbt.service.remote import SAMPLE_ROWS
 from bbt.storage import digest, read_document
+
+log = logging.getLogger(__name__)
+
+# The share of rows that one of two prompts gets right and the other wrong, as a rule of thumb.
+_USUAL_DISAGREEMENT = 0.2
 
 
 def optimize(
@@ -28,6 +41,7 @@ def optimize(
     *,
     model: str | Backend,
     out: str | os.PathLike[str],
+    proposer: str | Backend | None = None,
     on_plan: Callable[[Preview], None] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
@@ -37,8 +51,8 @@ def optimize(
     `options` are those of `bbt optimize`, with underscores; `--set` is `settings`, a dict by
     method. The same call resumes a stopped run, and a higher cap continues a finished one.
     """
-    setup = _Setup(rows, model, out, options)
-    folder = setup.folder
+    setup = _Setup(rows, model, proposer, out, options)
+    folder, show = setup.folder, on_plan or (lambda _: None)
     with ExitStack() as stack:
         earlier = folder.read(setup.inputs)
         if earlier:
@@ -47,52 +61,68 @@ def optimize(
         if earlier and setup.is_done(earlier):
             return read_document(folder.path / RESULT_FILE, Result)
         manifest, preview = setup.plan(earlier)
+        setup.models.connect()
         if not earlier:
             # Not made until now, so that a refusal leaves nothing behind.
             stack.enter_context(folder.locked())
             if folder.read(setup.inputs):
                 raise InputError(f"Another run has just started in {folder.path}.")
-        if on_plan:
-            on_plan(preview)
+        show(preview)
         folder.write(manifest)
+        ledger = Ledger(manifest.caps, Journal(folder.path / JOURNAL_FILE))
+        stack.enter_context(closing(ledger))
+        if manifest.unprobed:
+            manifest, revised = setup.probe(manifest, ledger)
+            if _outline(revised) != _outline(preview):
+                show(revised)
+            folder.write(manifest)
         execution = Execution(folder, manifest, setup.task, setup.options)
-        return execution.run(setup.backend, on_progress)
+        return execution.run(setup.models, ledger, on_progress)
 
 
 def dry_run(
-    rows: Rows, *, model: str | Backend, out: str | os.PathLike[str], **options: Any
+    rows: Rows,
+    *,
+    model: str | Backend,
+    out: str | os.PathLike[str],
+    proposer: str | Backend | None = None,
+    **options: Any,
 ) -> Preview:
     """The plan that `optimize` would follow. It sends no query and writes nothing."""
-    setup = _Setup(rows, model, out, options)
+    setup = _Setup(rows, model, proposer, out, options)
     return setup.plan(setup.folder.read(setup.inputs))[1]
 
 
 class _Setup:
     def __init__(
-        self, rows: Rows, model: str | Backend, out: str | os.PathLike[str], given: dict[str, Any]
+        self,
+        rows: Rows,
+        model: str | Backend,
+        proposer: str | Backend | None,
+        out: str | os.PathLike[str],
+        given: dict[str, Any],
     ) -> None:
         if not isinstance(given.get("holdout"), str | os.PathLike | int | float | None):
             given["holdout"] = read_table(given["holdout"]).rows
-        self.options = read_options(given)
+        self.options = read_options(Options, given)
         check_methods(self.options)
         find_metric(self.options.metric)
         self.task = prepare_task(rows, self.options)
         self.folder = RunFolder(Path(out))
-        self._model = model
-        self.inputs = _inputs(self.task, self.options)
+        self._model, self._proposer = model, proposer
+        self.inputs = _inputs(self.task, self.options, proposer)
 
     @cached_property
-    def backend(self) -> Backend:
-        if isinstance(self._model, str):
-            return open_backend(self._model, device=self.options.device, dtype=self.options.dtype)
-        return self._model
+    def models(self) -> Models:
+        models = open_models(self._model, self._proposer, self.options)
+        return models if may_propose(self.options) else Models(models.model)
 
     def is_done(self, earlier: Manifest) -> bool:
         """Whether the stored result stands. If the name settles that, no model is loaded."""
         name = earlier.facts.name
-        # A folder keeps its name when its weights are replaced.
-        if self._model != name or Path(name.partition(":")[2]).is_dir():
-            self._check_model(earlier)
+        # A folder keeps its name when its weights are replaced, and a name at another address.
+        if self._model != name or earlier.facts.endpoint or Path(name.partition(":")[2]).is_dir():
+            self._check_models(earlier)
         return (
             earlier.finished
             and self.options.caps(earlier.caps) == earlier.caps
@@ -100,41 +130,94 @@ class _Setup:
         )
 
     def plan(self, earlier: Manifest | None) -> tuple[Manifest, Preview]:
-        caps = self.options.caps(earlier.caps if earlier else None)
-        options, task, backend = self.options, self.task, self.backend
-        planner = Planner(task, options, backend, caps)
+        caps = self.options.caps(earlier.caps if earlier else self.models.priced(self.options))
         if earlier:
-            self._check_model(earlier)
-            plan = earlier.plan if caps == earlier.caps else planner.continued(earlier.plan)
-            manifest = earlier.model_copy(update={"caps": caps, "plan": plan, "finished": False})
+            self._check_models(earlier)
+        if earlier and not earlier.unprobed:
+            self.models = self.models.knowing(earlier.facts, earlier.proposer)
+            planner, plan = Planner(self.task, self.options, self.models, caps), earlier.plan
+            if caps != earlier.caps:
+                plan = planner.continued(plan, raised=caps.raises(earlier.caps))
+            changes = {"caps": caps, "plan": plan, "finished": False, **self._facts()}
+            manifest = earlier.model_copy(update=changes)
         else:
-            plan = planner.first()
+            planner = Planner(self.task, self.options, self.models, caps)
+            plan, split = planner.first(), self.task.split
             manifest = Manifest(
-                inputs=self.inputs, facts=backend.facts, caps=caps, plan=plan, split=task.split
+                inputs=self.inputs, caps=caps, plan=plan, split=split, **self._facts()
             )
-        preview = Preview(
-            model=backend.facts.name,
-            engine=backend.facts.engine,
-            labels=task.baseline.verbalizer.labels,
-            baseline=Scored.of(task.baseline, None),
+        return manifest, self._preview(manifest, planner)
+
+    def probe(self, manifest: Manifest, ledger: Ledger) -> tuple[Manifest, Preview]:
+        """Learn what the services do, and plan again with that."""
+        rows = self.task.examples.take(manifest.split.train[:SAMPLE_ROWS]).rows
+        try:
+            sample = request_for(self.task.baseline, rows)
+            self.models = self.models.probed(sample, ledger, self.options.throttle())
+        except BbtError:
+            if not ledger.spent.queries:
+                ledger.close()
+                self.folder.clear()
+            raise
+        for backend in self.models.remote.values():
+            log.info("Probed    %s: %s", backend.facts.name, backend.facts.engine)
+        planner = Planner(self.task, self.options, self.models, manifest.caps)
+        # Queries that the probe did not need are left as room for lost requests.
+        plan = planner.first(replace(ledger.asked, queries=manifest.plan.sunk.queries))
+        manifest = manifest.model_copy(update={"plan": plan, **self._facts()})
+        return manifest, self._preview(manifest, planner)
+
+    def _facts(self) -> dict[str, Any]:
+        proposer = self.models.proposer
+        return {"facts": self.models.model.facts, "proposer": proposer and proposer.facts}
+
+    def _preview(self, manifest: Manifest, planner: Planner) -> Preview:
+        plan, rows = manifest.plan, manifest.plan.holdout_rows
+        gains = rows and plan.stages and self.options.metric == "accuracy"
+        return Preview(
+            model=manifest.facts.name,
+            engine=manifest.facts.engine,
+            services=tuple(
+                Service(role=role, model=facts.name, endpoint=facts.endpoint)
+                for role, facts in (("model", manifest.facts), ("proposer", manifest.proposer))
+                if facts and facts.endpoint
+            ),
+            labels=self.task.baseline.verbalizer.labels,
+            baseline=Scored.of(self.task.baseline),
             stages=plan.stages,
-            holdout_rows=plan.holdout_rows,
-            usage=Bill.of(planner.usage(plan), caps),
-        )
-        return manifest, preview
-
-    def _check_model(self, earlier: Manifest) -> None:
-        old, new = earlier.facts, self.backend.facts
-        if (old.endpoint, old.name, old.revision) != (new.endpoint, new.name, new.revision):
-            raise InputError(
-                f"{self.folder.path} holds a run on another model: {old.name} at revision "
-                f"{old.revision[:12]}. It is untouched. Use a new --out."
+            holdout_rows=rows,
+            detectable=Gains(
+                least=detectable_gain(rows, 0), usual=detectable_gain(rows, _USUAL_DISAGREEMENT)
             )
+            if gains
+            else None,
+            usage=Bill.of(planner.usage(plan), manifest.caps),
+        )
+
+    def _check_models(self, earlier: Manifest) -> None:
+        now = self._facts()
+        for old, new in ((earlier.facts, now["facts"]), (earlier.proposer, now["proposer"])):
+            if old and _identity(old) != (new and _identity(new)):
+                where = old.endpoint or f"revision {old.revision[:12]}"
+                raise InputError(
+                    f"{self.folder.path} holds a run on another model: {old.name} at {where}. "
+                    "It is untouched. Use a new --out."
+                )
 
 
-def _inputs(task: Task, options: Options) -> dict[str, str]:
+def _identity(facts: Facts) -> tuple[str, str]:
+    """A service's revision shows only in its replies, where the gateway checks it."""
+    return facts.name, facts.endpoint if facts.key_variable else facts.endpoint + facts.revision
+
+
+def _outline(preview: Preview) -> list[object]:
+    return [preview.holdout_rows, *((stage.method, stage.queries) for stage in preview.stages)]
+
+
+def _inputs(task: Task, options: Options, proposer: str | Backend | None) -> dict[str, str]:
     baseline = task.baseline
     share = options.holdout if isinstance(options.holdout, float | None) else "file"
+    writer = proposer if isinstance(proposer, str | None) else proposer.facts.name
     return {
         "data": task.fingerprint,
         "prompt": digest(
@@ -144,6 +227,7 @@ def _inputs(task: Task, options: Options) -> dict[str, str]:
         "settings": digest(
             {name: make_method(name, options.settings).model_dump() for name in _used(options)}
         ),
+        "proposer": digest(writer),
         "metric": digest(options.metric),
         "seed": digest(options.seed),
         "split": digest(options.shots, share),

@@ -2,41 +2,75 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, NonNegativeFloat, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, ValidationError, field_validator
 
 from bbt.errors import InputError, explain
-from bbt.service.budget import Caps
-from bbt.storage import Record
+from bbt.service.budget import LIMITS, Caps, Price, Role
+from bbt.service.throttle import Throttle
+from bbt.storage import Record, split_commas
 
 DEFAULT_MAX_QUERIES = 10_000
+_PRICE_OPTIONS: dict[Role, str] = {"model": "--price", "proposer": "--proposer-price"}
+
+InOut = Annotated[tuple[NonNegativeFloat, NonNegativeFloat] | None, BeforeValidator(split_commas)]
 
 
-class Options(Record):
+class Access(Record):
+    """How a model is reached, and what may be spent on it."""
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    concurrency: int | None = Field(None, ge=1, le=512)
+    max_wait: float | None = Field(None, ge=0, le=10**7)
+    max_queries: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=0)
+    max_cost: float | None = Field(None, ge=0)
+    price: InOut = None
+
+    def throttle(self) -> Throttle:
+        return Throttle(self.concurrency, self.max_wait)
+
+    def given_prices(self) -> dict[Role, Price]:
+        return {"model": Price.flat(*self.price)} if self.price else {}
+
+    def caps(self, base: Caps) -> Caps:
+        """The caps and prices given now, over those of `base`."""
+        given = self.given_prices()
+        prices = {role: given.get(role, price) for role, price in base.prices.items()}
+        limits = self.model_dump(include=set(LIMITS), exclude_none=True)
+        caps = base.model_copy(update={**limits, "prices": prices})
+        for role, price in prices.items():
+            if caps.max_cost is not None and price is None:
+                raise InputError(
+                    f"--max-cost needs the {role}'s price, which is not known. Give "
+                    f"{_PRICE_OPTIONS[role]} IN,OUT in dollars a million tokens."
+                )
+        return caps
+
+
+class Options(Access):
     label: str | None = None
     task: Literal["classify", "generate"] | None = None
     template: str | None = None
     instruction: str | None = None
     label_words: dict[Any, tuple[str, ...] | str] | None = None
-    method: tuple[str, ...] = Field(("auto",), min_length=1)
+    method: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = Field(
+        ("auto",), min_length=1
+    )
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
     metric: str = "accuracy"
+    scoring: Literal["auto", "logprobs", "text"] = "auto"
     shots: int | None = Field(None, ge=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Path | list[dict[str, Any]] | None = None
     group_by: str | None = None
-    max_queries: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0)
-    max_cost: float | None = Field(None, ge=0)
-    price: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     seed: int = Field(0, ge=0)
-    device: str | None = None
-    dtype: str | None = None
-
-    @field_validator("method", "price", mode="before")
-    @classmethod
-    def _split_commas(cls, value: Any) -> Any:
-        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    proposer_base_url: str | None = None
+    proposer_api_key_env: str | None = None
+    proposer_price: InOut = None
 
     @field_validator("holdout", mode="before")
     @classmethod
@@ -47,23 +81,27 @@ class Options(Record):
             raise ValueError("give a fraction from 0 up to 1, such as 0.3, or a file")
         return value
 
-    def caps(self, earlier: Caps | None) -> Caps:
-        """The caps given now, over those of the run that is continued. One is always finite."""
-        given = self.model_dump(include=set(Caps.model_fields), exclude_none=True)
-        caps = (earlier or Caps()).model_copy(update=given)
-        if caps.max_cost is not None and caps.price is None:
-            raise InputError(
-                "--max-cost needs the model's price, which is not known. Give --price IN,OUT in "
-                "dollars a million tokens."
-            )
-        limits_cost = caps.max_cost is not None and caps.price is not None and caps.price[0] > 0
+    def given_prices(self) -> dict[Role, Price]:
+        prices = super().given_prices()
+        if self.proposer_price:
+            prices["proposer"] = Price.flat(*self.proposer_price)
+        return prices
+
+    def caps(self, base: Caps) -> Caps:
+        """A search has no end of its own, so one cap is always finite."""
+        caps = super().caps(base)
+        price = caps.prices["model"]
+        limits_cost = caps.max_cost is not None and price is not None and price.input > 0
         if caps.max_queries is None and caps.max_tokens is None and not limits_cost:
             return caps.model_copy(update={"max_queries": DEFAULT_MAX_QUERIES})
         return caps
 
 
-def read_options(given: dict[str, Any]) -> Options:
+A = TypeVar("A", bound=Access)
+
+
+def read_options(schema: type[A], given: dict[str, Any]) -> A:
     try:
-        return Options.model_validate(given)
+        return schema.model_validate(given)
     except ValidationError as error:
         raise InputError(f"Bad option. {explain(error)}.") from error

@@ -4,7 +4,9 @@ import asyncio
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,31 +15,45 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.data.examples import read_examples, read_inputs
 from bbt.data.read import Rows, read_table
-from bbt.errors import InputError
+from bbt.errors import InputError, ServiceError
 from bbt.prompts.file import Origin, load_prompt
 from bbt.prompts.prompt import Prompt
-from bbt.scoring.evaluator import Evaluator, Inputs
+from bbt.prompts.similarity import Inputs
+from bbt.runs.models import Models
+from bbt.runs.options import Access, read_options
+from bbt.runs.reopen import reopen
+from bbt.runs.result import Bill, Estimate
+from bbt.scoring.evaluator import Evaluator, answered, request_for, unread
 from bbt.scoring.metrics import find_metric
-from bbt.service.discovery import open_backend
-from bbt.service.gateway import Gateway
+from bbt.service.budget import Caps, Usage
+from bbt.service.gateway import estimate, open_gateway
+from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend
+from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS, is_other
 
 log = logging.getLogger(__name__)
 
 OnRows = Callable[[int, int], None]
 _ROWS_AT_ONCE = 256
+_NOTICES = {
+    "cut": "%d of %d rows were cut to fit the model's context.",
+    "refused": "The service refused %d of %d rows.",
+    "unread": "For %d of %d rows, the reply showed no label, so the label is a guess.",
+}
 
 
 class Predictor:
-    """Safe to share between threads. The model is loaded on first use."""
+    """Safe to share between threads. The model is opened on first use. Caps hold for each call."""
 
     def __init__(
-        self, prompt: Prompt, origin: Origin, model: str | Backend, **options: str | None
+        self, prompt: Prompt, origin: Origin, model: str | Backend | None, access: Access
     ) -> None:
         self.prompt, self.origin = prompt, origin
-        self._model, self._options = model, options
+        self._model, self._access, self._throttle = model, access, access.throttle()
+        self._lock = threading.RLock()
         self._backend: Backend | None = None
-        self._lock = threading.Lock()
+        self._connected = False
+        self._said: set[str] = set()
 
     def predict(self, rows: Rows) -> list[dict[str, Any]]:
         """`{"label": ..., "probabilities": {label: p}}` for each row, in order."""
@@ -48,12 +64,17 @@ class Predictor:
 
     def stream(self, rows: Rows, on_rows: OnRows | None = None) -> Iterator[dict[str, Any]]:
         """Yield predictions as they are made. `on_rows` hears the rows done and their total."""
-        labels = self.prompt.verbalizer.labels
-        inputs = read_inputs(read_table(rows), self.prompt.template.columns)
-        for logprobs, _ in self._batches(inputs, on_rows):
-            for row in logprobs:
-                probabilities = dict(zip(labels, np.exp(row).tolist(), strict=True))
-                yield {"label": labels[row.argmax()], "probabilities": probabilities}
+        verbalizer, inputs = self.prompt.verbalizer, self._inputs(rows)
+        if not inputs:
+            return
+        for scores in self._batches(inputs, self._ledger(inputs), Counter(), on_rows):
+            for row, guessed in zip(verbalizer.read(scores), unread(scores), strict=True):
+                if np.isnan(row[0]):
+                    yield {"label": None, "probabilities": {}, "problem": "refused"}
+                    continue
+                probabilities = dict(zip(verbalizer.labels, np.exp(row).tolist(), strict=True))
+                line = {"label": verbalizer.labels[row.argmax()], "probabilities": probabilities}
+                yield line | {"problem": "unread"} if guessed else line
 
     def evaluate(
         self,
@@ -69,54 +90,131 @@ class Predictor:
         if not table.rows:
             raise InputError("The data holds no rows.")
         column = table.find(label or self.origin.label, "Name the answer column with --label.")
-        prompt = self.prompt
-        examples = read_examples(table, prompt.template.columns, column, prompt.verbalizer.labels)
-        parts, cuts = zip(*self._batches(examples.rows, on_rows), strict=True)
-        score = chosen.score(np.concatenate(parts), examples.targets)
-        return {"metric": name, "score": score, "rows": len(examples), "rows_cut": sum(cuts)}
+        verbalizer = self.prompt.verbalizer
+        examples = read_examples(table, self.prompt.template.columns, column, verbalizer.labels)
+        ledger, counts = self._ledger(examples.rows), Counter[str]()
+        scores = np.concatenate(list(self._batches(examples.rows, ledger, counts, on_rows)))
+        if not (kept := answered(scores)):
+            raise ServiceError("The service refused every row, so there is no score.")
+        return {
+            "metric": name,
+            "score": chosen.score(verbalizer.read(scores[kept]), examples.targets[kept]),
+            "rows": len(kept),
+            **{f"rows_{kind}": counts[kind] for kind in _NOTICES},
+            "usage": Bill.of(ledger.spent, ledger.caps).model_dump(),
+        }
 
-    def _batches(self, inputs: Inputs, on_rows: OnRows | None) -> Iterator[tuple[Floats, int]]:
-        """Label log-probabilities, and how many of the batch's rows were cut."""
-        start = cut = 0
+    def dry_run(self, rows: Rows) -> Estimate:
+        """What predicting or evaluating these rows would cost. It sends no query."""
+        inputs, facts = self._inputs(rows), self._open().facts
+        usage = Bill.of(self._checked_usage(inputs), self._caps)
+        return Estimate(model=facts.name, endpoint=facts.endpoint, rows=len(inputs), usage=usage)
+
+    def _inputs(self, rows: Rows) -> Inputs:
+        return read_inputs(read_table(rows), self.prompt.template.columns)
+
+    @cached_property
+    def _caps(self) -> Caps:
+        return self._access.caps(Models(self._open()).priced(self._access))
+
+    def _ledger(self, inputs: Inputs) -> Ledger:
+        caps = self._caps
+        if (caps.max_queries, caps.max_tokens, caps.max_cost) != (None, None, None):
+            self._checked_usage(inputs)
+        return Ledger(caps)
+
+    def _checked_usage(self, inputs: Inputs) -> Usage:
+        """Half a file's labels are of little use, so a cap that is too low is refused at once."""
+        backend, caps, usage = self._open(), self._caps, Usage()
+        for start in range(0, len(inputs), _ROWS_AT_ONCE):
+            rows = inputs[start : start + _ROWS_AT_ONCE]
+            usage += estimate(backend, request_for(self.prompt, rows))
+        if inputs and _is_unprobed(backend):
+            usage = usage.times(1 + PROBE_QUERIES / len(inputs))
+        usage = caps.priced("model", usage)
+        if needed := caps.needed(usage):
+            raise InputError(f"These {len(inputs):,} rows need {needed}. Nothing was sent.")
+        return usage
+
+    def _batches(
+        self, inputs: Inputs, ledger: Ledger, counts: Counter[str], on_rows: OnRows | None
+    ) -> Iterator[Floats]:
+        """Uncalibrated scores. `counts` gathers the rows of each kind in `_NOTICES`."""
+        backend = self._ready(inputs, ledger)
+        probed = ledger.asked.queries
 
         def on_queries(done: int) -> None:
             if on_rows:
-                on_rows(start + done, len(inputs))
+                on_rows(min(done - probed, len(inputs)), len(inputs))
 
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            gateway = Gateway(self._open(), on_queries=on_queries)
+            gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
             rows = inputs[start : start + _ROWS_AT_ONCE]
-            logprobs = Evaluator(gateway).logprobs(self.prompt, rows)
-            cut_here = sum(self.prompt.render(r) in gateway.cut for r in rows) if gateway.cut else 0
-            cut += cut_here
-            yield logprobs, cut_here
-        if cut:
-            log.warning("%d of %d rows were cut to fit the model's context.", cut, len(inputs))
+            scores = Evaluator(gateway).scores(self.prompt, rows)
+            if gateway.cut:
+                counts["cut"] += sum(t.fields in gateway.cut for t in self.prompt.render(rows))
+            counts["refused"] += len(rows) - len(answered(scores))
+            counts["unread"] += sum(unread(scores))
+            self._compare_served(gateway.served)
+            yield scores
+        for kind, notice in _NOTICES.items():
+            if counts[kind]:
+                log.warning(notice, counts[kind], len(inputs))
 
     def _open(self) -> Backend:
         with self._lock:
             if self._backend is None:
-                model, tuned_on = self._model, self.origin.model
-                backend = open_backend(model, **self._options) if isinstance(model, str) else model
-                if backend.facts.revision != tuned_on.revision:
-                    log.warning(
-                        "This prompt was tuned on %s at revision %.12s, but runs on %s at %.12s.",
-                        tuned_on.name,
-                        tuned_on.revision,
-                        backend.facts.name,
-                        backend.facts.revision,
+                self._backend = reopen(self.origin.model, self._model, self._access)
+                now, then = self._backend.facts, self.origin.model
+                if now.revision != then.revision:
+                    self._say(
+                        f"This prompt was tuned on {then.name} at revision {then.revision:.12}, "
+                        f"but runs on {now.name} at {now.endpoint or now.revision[:12]}."
                     )
-                self._backend = backend
             return self._backend
+
+    def _ready(self, inputs: Inputs, ledger: Ledger) -> Backend:
+        with self._lock:
+            backend = self._open()
+            if not self._connected:
+                models = Models(backend)
+                models.connect()
+                if _is_unprobed(backend):
+                    sample = request_for(self.prompt, inputs[:SAMPLE_ROWS])
+                    backend = self._backend = models.probed(sample, ledger, self._throttle).model
+                self._connected = True
+            return backend
+
+    def _compare_served(self, served: set[tuple[str, str]]) -> None:
+        then = self.origin.model
+        for model, fingerprint in served if served and self._open().facts.name == then.name else ():
+            if is_other(model, then.revision):
+                self._say(
+                    f"The model behind {then.name} has changed since the run, from "
+                    f"{then.revision} to {model}. Evaluate the prompt again before you rely on it."
+                )
+            elif fingerprint and then.fingerprints and fingerprint not in then.fingerprints:
+                self._say(
+                    f"The model behind {then.name} may have changed since the run: the service "
+                    "reports a fingerprint that the run never saw."
+                )
+
+    def _say(self, notice: str) -> None:
+        if notice not in self._said:
+            self._said.add(notice)
+            log.warning("%s", notice)
+
+
+def _is_unprobed(backend: Backend) -> bool:
+    return bool(Models(backend).remote) and backend.facts.findings is None
 
 
 def load(
-    run: str | os.PathLike[str],
-    *,
-    model: str | Backend | None = None,
-    device: str | None = None,
-    dtype: str | None = None,
+    run: str | os.PathLike[str], *, model: str | Backend | None = None, **options: Any
 ) -> Predictor:
-    """Open a run folder or its `prompt.json`. `model` defaults to the run's."""
-    prompt, origin = load_prompt(Path(run))
-    return Predictor(prompt, origin, model or origin.model.name, device=device, dtype=dtype)
+    """Open a run folder or its `prompt.json`. `model` defaults to the run's.
+
+    `options` are those of `bbt predict`, with underscores.
+    """
+    access = read_options(Access, options)
+    return Predictor(*load_prompt(Path(run)), model, access)

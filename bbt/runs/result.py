@@ -3,12 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from pydantic import JsonValue
+
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Label
-from bbt.runs.plan import Stage
 from bbt.scoring.verdict import Difference, Verdict
-from bbt.service.budget import Caps, Usage
+from bbt.service.budget import Caps, Price, Role, Usage
+from bbt.service.protocol import Capability, Facts
 from bbt.storage import Document, Record
+
+Scoring = Literal["logprobs", "text"]
+
+
+def scoring_of(facts: Facts, prompt: Prompt) -> Scoring:
+    return "logprobs" if facts.gives_probabilities and not prompt.verbalizer.from_text else "text"
 
 
 @dataclass(frozen=True)
@@ -21,35 +29,43 @@ class Progress:
 
 
 class Bill(Record):
-    """`cost_usd` is null when no price is known."""
+    """`cost_usd` is null when no price is known. `cached_tokens` is a part of the input."""
 
     queries: int
     input_tokens: int
     output_tokens: int
+    cached_tokens: int
     cost_usd: float | None
 
     @classmethod
     def of(cls, usage: Usage, caps: Caps) -> "Bill":
-        return cls(**vars(usage), cost_usd=caps.cost_usd(usage))
+        counts = {name: getattr(usage, name) for name in cls.model_fields}
+        return cls(**counts | {"cost_usd": round(usage.cost_usd, 12) if caps.knows_cost else None})
 
 
 class Scored(Record):
     """A prompt in brief, and its score on the held-out rows if there are any."""
 
     score: float | None
+    unread: int  # held-out rows whose reply showed no label
     instruction: str
     template: str
     label_words: tuple[tuple[str, ...], ...]
+    demos: int  # shown with each row
+    demos_stored: int
     calibrated: bool
     soft_vectors: int
 
     @classmethod
-    def of(cls, prompt: Prompt, score: float | None) -> "Scored":
+    def of(cls, prompt: Prompt, score: float | None = None, unread: int = 0) -> "Scored":
         return cls(
             score=score,
+            unread=unread,
             instruction=prompt.instruction,
             template=prompt.template.text,
             label_words=prompt.verbalizer.words,
+            demos=prompt.demos.count if prompt.demos else 0,
+            demos_stored=len(prompt.demos.examples) if prompt.demos else 0,
             calibrated=prompt.verbalizer.calibration is not None,
             soft_vectors=prompt.soft.offsets[..., 0].size if prompt.soft else 0,
         )
@@ -60,22 +76,72 @@ class RowCounts(Record):
     selection: int
     holdout: int
     cut: int
+    refused: int
 
 
 class Seconds(Record):
     search: float
 
 
+class Stage(Record):
+    method: str
+    queries: int
+    train_rows: int
+    selection_rows: int
+    tokens: int = 0  # set once the plan is chosen
+
+
+class Service(Record):
+    """A service that will see the user's rows."""
+
+    role: Role
+    model: str
+    endpoint: str
+
+
+class Gains(Record):
+    """The gain that the verdict must pass: at best, and when prompts differ on a fifth of rows."""
+
+    least: float
+    usual: float
+
+
 class Preview(Record):
-    """The plan of a run. `usage` is the most that it can spend."""
+    """The plan of a run. `usage` is the most that it spends; a service's tokens are estimates."""
 
     status: Literal["planned"] = "planned"
     model: str
     engine: str
+    services: tuple[Service, ...]
     labels: tuple[Label, ...]
     baseline: Scored
     stages: tuple[Stage, ...]
     holdout_rows: int
+    detectable: Gains | None
+    usage: Bill
+
+
+class Estimate(Record):
+    """What `predict` or `evaluate` would spend."""
+
+    status: Literal["planned"] = "planned"
+    model: str
+    endpoint: str
+    rows: int
+    usage: Bill
+
+
+class Probed(Record):
+    """What a model can do. `findings` are in its adapter's own terms."""
+
+    model: str
+    endpoint: str
+    revision: str
+    engine: str
+    scoring: Scoring
+    capabilities: tuple[Capability, ...]
+    findings: dict[str, JsonValue]
+    price: Price | None
     usage: Bill
 
 
@@ -85,6 +151,8 @@ class Result(Document):
     status: Literal["complete"] = "complete"
     model: str
     engine: str
+    scoring: Scoring
+    proposer: str | None
     metric: str
     methods: tuple[str, ...]
     labels: tuple[Label, ...]

@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from bbt.arrays import Ints
-from bbt.data.examples import Examples, cell_text, find_labels, fold, read_examples
+from bbt.data.examples import Examples, cell_text, find_labels, read_examples
 from bbt.data.read import Rows, Table, read_table
 from bbt.data.split import Split, link, split_rows, text_keys
 from bbt.errors import InputError
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import SLOT, Template
-from bbt.prompts.verbalizer import Label, Verbalizer
+from bbt.prompts.verbalizer import LONGEST_LIST, Label, Verbalizer
 from bbt.runs.options import Options
 from bbt.storage import digest
+from bbt.text import fold
 
 log = logging.getLogger(__name__)
 
-# A longer list of labels would crowd the row out of a small model's context.
-_LONGEST_LABEL_LIST = 300
 _IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
 
 
@@ -53,10 +52,7 @@ def prepare_task(rows: Rows, options: Options) -> Task:
         read_examples(t, baseline.template.columns, t.find(label, "It needs labels."), labels)
         for t in tables
     ]
-    examples = Examples(
-        tuple(row for part in parts for row in part.rows),
-        np.concatenate([part.targets for part in parts]),
-    )
+    examples = sum(parts[1:], parts[0])
     for name in baseline.template.columns:
         if not any(row[name] for row in examples.rows):
             raise InputError(f"Column {name!r} is empty in every row. Name another in --template.")
@@ -89,13 +85,14 @@ def _baseline(
     table: Table, options: Options, labels: tuple[Label, ...], *, label: str, group: str | None
 ) -> Prompt:
     verbalizer = _verbalizer(labels, options.label_words or {})
+    verbalizer = verbalizer.model_copy(update={"from_text": options.scoring == "text"})
     instruction = options.instruction or ""
     if options.template is not None:
         template = Template(options.template)
     else:
         template = _plain_template(_input_columns(table, label, group))
-        choices = ", ".join(words[0] for words in verbalizer.words)
-        if options.instruction is None and len(choices) <= _LONGEST_LABEL_LIST:
+        choices = ", ".join(verbalizer.choices)
+        if options.instruction is None and len(choices) <= LONGEST_LIST:
             instruction = f"Classify the text as one of: {choices}."
     mend = "Change the template, or rename the column."
     if any(table.find(column, mend) == label for column in template.columns):

@@ -4,7 +4,6 @@ import math
 from typing import Literal
 
 import numpy as np
-from scipy.special import bdtrc
 
 from bbt.arrays import Floats, Ints
 from bbt.scoring.metrics import Metric
@@ -51,10 +50,7 @@ def compare(
     units = np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
     changes = np.zeros((units.max() + 1, old.shape[1]))
     np.add.at(changes, units, new - old)
-    # Prompts that never disagreed here may still disagree on this share of other rows.
-    unseen = 1 - error ** (1 / len(changes))
-    # Winning fewer than this many pieces of evidence outright proves nothing.
-    too_few = math.floor(-math.log2(error)) / len(changes)
+    unseen, too_few = _floors(len(changes), error)
     changes = changes[changes.any(axis=1)]
     if changes.shape[1] == 1 and (np.abs(changes) == 1).all():
         gain, chance = changes.sum() / rows, _sign_test_bound(len(changes), error) / rows
@@ -71,8 +67,26 @@ def compare(
     )
 
 
+def detectable_gain(rows: int, disagreement: float) -> float:
+    """The gain in accuracy to pass, if two prompts differ on this share of the rows."""
+    chance = _sign_test_bound(round(rows * disagreement), ONE_SIDED_ERROR) / rows
+    return max(chance, *_floors(rows, ONE_SIDED_ERROR))
+
+
+def _floors(pieces: int, error: float) -> tuple[float, float]:
+    """What this many pieces of evidence cannot resolve.
+
+    Prompts that never disagreed on them may still disagree on the first share of other rows.
+    Winning no more than the second share outright proves nothing.
+    """
+    return 1 - error ** (1 / pieces), math.floor(-math.log2(error)) / pieces
+
+
 def _sign_test_bound(changed: int, error: float) -> int:
     """The least lead of wins over losses that chance passes with probability `error` at most."""
+    # A prediction imports this module for its types, and should not wait for SciPy.
+    from scipy.special import bdtrc
+
     wins = np.arange(changed + 1)
     return int(2 * wins[bdtrc(wins, changed, 0.5) <= error][0] - changed)
 

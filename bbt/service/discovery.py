@@ -1,13 +1,25 @@
 """Finds the backend for a model's name, through the `bbt.backends` entry-point group."""
 
+import inspect
 from importlib.metadata import entry_points
 
 from bbt.errors import InputError
 from bbt.service.protocol import Backend
 
 
-def open_backend(model: str, **options: str | None) -> Backend:
-    """Open `SCHEME:NAME`. The options that are not None go to the scheme's adapter."""
+def open_backend(
+    model: str,
+    *,
+    base_url: str | None = None,
+    api_key_env: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    beside: str | None = None,
+) -> Backend:
+    """Open `SCHEME:NAME`. Its adapter gets the options that are given and that it takes.
+
+    `beside` is the base URL to use if the adapter takes one and none is given.
+    """
     scheme, _, name = model.partition(":")
     adapters = entry_points(group="bbt.backends")
     if not name or scheme not in adapters.names:
@@ -16,6 +28,15 @@ def open_backend(model: str, **options: str | None) -> Backend:
             f"No installed backend takes the model {model!r}. Write it as {known}, "
             "for example hf:FacebookAI/roberta-base."
         )
-    given = {key: value for key, value in options.items() if value is not None}
-    backend: Backend = adapters[scheme].load()(name, **given)
+    adapter = adapters[scheme].load()
+    takes = inspect.signature(adapter).parameters
+    if base_url is not None and "base_url" not in takes:
+        raise InputError(
+            f"{model} runs in this process, so it takes no base URL. For a server, write "
+            f"openai:{name}."
+        )
+    url = beside if base_url is None else base_url
+    options = {"base_url": url, "api_key_env": api_key_env, "device": device, "dtype": dtype}
+    given = {key: value for key, value in options.items() if value is not None and key in takes}
+    backend: Backend = adapter(name, **given)
     return backend

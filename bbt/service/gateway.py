@@ -1,16 +1,25 @@
-"""The one place that every request passes: journal, caps, progress."""
+"""The one place that every request passes, on its way to the journal or to a backend."""
 
-from collections.abc import Callable
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
+from functools import partial
+from typing import cast
 
 import numpy as np
+import safetensors.numpy
 
 from bbt.arrays import Floats
-from bbt.errors import ServiceError
+from bbt.errors import InputError, ServiceError
+from bbt.prompts.reply import reply_room, text_scores
 from bbt.prompts.template import Rendered
-from bbt.service.budget import Caps, Usage
-from bbt.service.journal import Journal
-from bbt.service.protocol import Backend, ScoreRequest
+from bbt.service.budget import Caps, Role, Usage
+from bbt.service.dispatch import Dispatcher
+from bbt.service.ledger import Ledger
+from bbt.service.protocol import Backend, BatchBackend, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.remote import RemoteBackend
+from bbt.service.throttle import Throttle
 from bbt.storage import digest
 
 # Bounds the work that one kill can lose, and the memory that one request holds.
@@ -19,96 +28,206 @@ _TEXTS_A_REQUEST = 256
 _FLOOR = -1e4
 
 
-class Gateway:
-    """Sends requests to a backend, or answers them from the journal.
+class Gateway(ABC):
+    """One model's way in. `open_gateway` picks the kind.
 
-    `asked` counts the queries of distinct requests, whether bought now or replayed. A search
-    plans on it, and so takes the same path when it is resumed.
+    `refused` and `cut` gather the fields of such rows, and `trimmed` the texts that a service
+    answered only with fewer demonstrations.
     """
 
     def __init__(
-        self,
-        backend: Backend,
-        *,
-        journal: Journal | None = None,
-        caps: Caps | None = None,
-        on_queries: Callable[[int], None] | None = None,
+        self, backend: Backend, ledger: Ledger, role: Role, on_queries: Callable[[int], None]
     ) -> None:
-        self.backend = backend
-        self.asked = 0
-        self.cut: set[Rendered] = set()
-        self._journal = journal
-        self._caps = caps or Caps()
-        self._on_queries = on_queries or (lambda _: None)
-        self._seen: set[str] = set()
-        if journal and not backend.facts.endpoint:
-            # Work that died with this process reached no service, so nobody was billed for it.
-            journal.forget_unanswered()
-        self.spent = journal.usage() if journal else Usage()
+        self.backend, self.ledger = backend, ledger
+        self.refused: set[tuple[str, ...]] = set()
+        self.cut: set[tuple[str, ...]] = set()
+        self.trimmed: set[Rendered] = set()
+        self.served: set[tuple[str, str]] = set()
+        self._role: Role = role
+        self._on_queries = on_queries
 
-    def score(self, request: ScoreRequest) -> Floats:
-        """Log-probabilities, (members, texts, answers)."""
+    @abstractmethod
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        """For each request, log-probabilities (members, texts, answers). NaN is a refused row."""
+
+    @abstractmethod
+    def generate(self, request: GenerateRequest) -> list[str]: ...
+
+    def checkpoint(self, key: str, array: Floats) -> Floats:
+        """The array that was first stored under this key."""
+        return _unpack(self.ledger.checkpoint(key, _pack(array)))
+
+    def _report(self, more: int = 0) -> None:
+        self._on_queries(self.ledger.asked.queries + more)
+
+
+def open_gateway(
+    backend: Backend,
+    ledger: Ledger | None = None,
+    *,
+    role: Role = "model",
+    throttle: Throttle | None = None,
+    on_queries: Callable[[int], None] = lambda _: None,
+) -> Gateway:
+    ledger = ledger or Ledger(Caps())
+    if isinstance(backend, RemoteBackend):
+        return _RemoteGateway(backend, ledger, role, on_queries, throttle or Throttle())
+    return _BatchGateway(backend, ledger, role, on_queries)
+
+
+def measure(backend: Backend, request: ScoreRequest | GenerateRequest) -> Sizes:
+    """The sizes of a request in the form in which a gateway would send it."""
+    if isinstance(request, ScoreRequest) and not isinstance(backend, RemoteBackend):
+        request = _as_written(request) if request.from_text else request
+    return backend.measure(request)
+
+
+def estimate(backend: Backend, request: ScoreRequest | GenerateRequest) -> Usage:
+    return _usage(measure(backend, request), getattr(request, "members", 1))
+
+
+def run_probe(
+    backend: RemoteBackend,
+    sample: ScoreRequest | None,
+    ledger: Ledger,
+    role: Role,
+    throttle: Throttle,
+) -> Facts:
+    blank = backend.knowing("", None)
+    dispatcher = Dispatcher(blank, ledger, role, throttle)
+    return dispatcher.run([partial(blank.probe, sample=sample)])[0]
+
+
+class _RemoteGateway(Gateway):
+    """Each row is a call of its own, stored as it arrives."""
+
+    def __init__(
+        self,
+        backend: RemoteBackend,
+        ledger: Ledger,
+        role: Role,
+        on_queries: Callable[[int], None],
+        throttle: Throttle,
+    ) -> None:
+        super().__init__(backend, ledger, role, on_queries)
+        self._remote, self._dispatcher = backend, Dispatcher(backend, ledger, role, throttle)
+        self.served = self._dispatcher.served
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        # One prompt's rows go together, so that they find its start in the service's cache.
+        asked = [(text, request) for request in requests for text in request.texts]
+        jobs = [partial(self._remote.score_text, text=t, request=r) for t, r in asked]
+        readings = self._dispatcher.run(jobs, self._report)
+        for (text, _), reading in zip(asked, readings, strict=True):
+            if np.isnan(reading.scores[0]):
+                self.refused.add(text.fields)
+            if reading.sent.fields != text.fields:
+                self.cut.add(text.fields)
+            if len(reading.sent.shown) < len(text.shown):
+                self.trimmed.add(text)
+        scores = (reading.scores for reading in readings)
+        return [np.array([[next(scores) for _ in request.texts]]) for request in requests]
+
+    def generate(self, request: GenerateRequest) -> list[str]:
+        jobs = [
+            partial(self._remote.write, text=text, request=request, sample=request.seed + i)
+            for i, text in enumerate(request.texts)
+        ]
+        return self._dispatcher.run(jobs, self._report)
+
+
+class _BatchGateway(Gateway):
+    """A batch is stored whole, because 16-bit scores shift with its make-up."""
+
+    def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        return [self._score_request(request) for request in requests]
+
+    def generate(self, request: GenerateRequest) -> list[str]:
+        backend = cast(BatchBackend, self.backend)
+
+        def buy(_: Usage) -> tuple[bytes, Usage]:
+            written = backend.generate(request)
+            usages = (Usage(1, one.input_tokens, one.output_tokens) for one in written)
+            return json.dumps([one.text for one in written]).encode(), sum(usages, Usage())
+
+        return list(json.loads(self._replay_or_buy(request, 1, buy)))
+
+    def _score_request(self, request: ScoreRequest) -> Floats:
         parts = (
             replace(request, texts=request.texts[start : start + _TEXTS_A_REQUEST])
             for start in range(0, len(request.texts), _TEXTS_A_REQUEST)
         )
         return np.concatenate([self._score_part(part) for part in parts], axis=1)
 
-    def checkpoint(self, key: str, array: Floats) -> Floats:
-        return self._journal.checkpoint(key, array) if self._journal else array
-
     def _score_part(self, request: ScoreRequest) -> Floats:
-        sizes = self.backend.measure(request)
-        self.cut.update(text for text, cut in zip(request.texts, sizes.cut, strict=True) if cut)
-        usage = Usage(request.queries, request.members * int(sizes.tokens.sum()))
-        if self._journal is None:
-            reply = self._buy(request, self._reserve(usage))
-            self.asked += request.queries
-        else:
-            reply = self._replay_or_buy(self._journal, request, usage)
-        self._on_queries(self.asked)
-        return reply
+        if request.from_text:
+            replies = self.generate(_as_written(request))
+            return np.array([[text_scores(reply, request.answers) for reply in replies]])
+        backend = cast(BatchBackend, self.backend)
 
-    def _replay_or_buy(self, journal: Journal, request: ScoreRequest, usage: Usage) -> Floats:
-        key = self._key(request)
-        reply = journal.get(key)
+        def buy(usage: Usage) -> tuple[bytes, Usage]:
+            reply = backend.score(request, self._report)
+            if broken := int((np.isnan(reply) | np.isposinf(reply)).any(axis=-1).sum()):
+                raise ServiceError(
+                    f"{backend.facts.name} returned NaN for {broken} of {usage.queries} queries. "
+                    "They were not scored. Check the model's weights, or try --dtype float32."
+                )
+            return _pack(np.maximum(reply, _FLOOR, dtype=np.float32)), usage
+
+        return _unpack(self._replay_or_buy(request, request.members, buy))
+
+    def _replay_or_buy(
+        self,
+        request: ScoreRequest | GenerateRequest,
+        members: int,
+        buy: Callable[[Usage], tuple[bytes, Usage]],
+    ) -> bytes:
+        facts, sizes = self.backend.facts, self.backend.measure(request)
+        self.cut.update(t.fields for t, cut in zip(request.texts, sizes.cut, strict=True) if cut)
+        key = _key(facts, request) if self.ledger.replays else ""
+        reply = self.ledger.recall(self._role, key)
         if reply is None:
-            attempt = journal.attempt(self._reserve(usage))
-            reply = self._buy(request, usage)
-            journal.answer(attempt, key, reply)
-        if key not in self._seen:
-            self._seen.add(key)
-            self.asked += request.queries
+            most = _usage(sizes, members)
+            with self.ledger.attempt(self._role, key, most, remote=bool(facts.endpoint)) as attempt:
+                reply, attempt.usage = buy(most)
+                attempt.reply = reply
+        self._report()
         return reply
 
-    def _reserve(self, usage: Usage) -> Usage:
-        if passed := self._caps.passed(self.spent + usage):
-            raise ServiceError(
-                f"The next request would pass {' and '.join(passed)}, because earlier requests "
-                "were paid for but lost. Raise the cap to continue."
-            )
-        self.spent += usage
-        return usage
 
-    def _buy(self, request: ScoreRequest, usage: Usage) -> Floats:
-        reply = self.backend.score(request, lambda done: self._on_queries(self.asked + done))
-        if broken := int((np.isnan(reply) | np.isposinf(reply)).any(axis=-1).sum()):
-            raise ServiceError(
-                f"{self.backend.facts.name} returned NaN for {broken} of {usage.queries} queries. "
-                "They were not scored. Check the model's weights, or try --dtype float32."
-            )
-        return np.maximum(reply, _FLOOR, dtype=np.float32)
+def _usage(sizes: Sizes, members: int) -> Usage:
+    queries = members * len(sizes.tokens)
+    return Usage(queries, members * int(sizes.tokens.sum()), queries * sizes.output_tokens)
 
-    def _key(self, request: ScoreRequest) -> str:
-        facts, soft = self.backend.facts, request.soft
-        parts: list[object] = [
-            [facts.endpoint, facts.name, facts.revision],
-            [(text.instruction, text.before, text.after) for text in request.texts],
-            [request.answers, request.any_case, request.relative],
-        ]
-        if soft:
-            offsets = soft.base.offsets
-            parts += [astuple(soft.base.placement), offsets.shape, offsets.tobytes()]
-            if soft.subspace is not None and soft.points is not None:
-                parts += [astuple(soft.subspace), soft.points.tobytes()]
-        return digest(*parts)
+
+def _as_written(request: ScoreRequest) -> GenerateRequest:
+    if request.members > 1:
+        raise InputError("A search of soft prompts needs log-probabilities, not --scoring text.")
+    soft = request.soft.member(0) if request.soft else None
+    return GenerateRequest(request.texts, reply_room(request.answers), soft)
+
+
+def _key(facts: Facts, request: ScoreRequest | GenerateRequest) -> str:
+    parts: list[object] = [
+        [facts.endpoint, facts.name, facts.revision],
+        [astuple(text) for text in request.texts],
+    ]
+    if isinstance(request, GenerateRequest):
+        soft = request.soft
+        parts.append([request.max_tokens, request.temperature, request.seed])
+    else:
+        soft = request.soft.base if request.soft else None
+        parts.append([request.answers, request.any_case, request.relative])
+        if request.soft and request.soft.subspace and request.soft.points is not None:
+            parts += [astuple(request.soft.subspace), request.soft.points.tobytes()]
+    if soft:
+        parts += [astuple(soft.placement), soft.offsets.shape, soft.offsets.tobytes()]
+    return digest(*parts)
+
+
+def _pack(array: Floats) -> bytes:
+    return safetensors.numpy.save({"array": np.ascontiguousarray(array)})
+
+
+def _unpack(data: bytes) -> Floats:
+    return safetensors.numpy.load(data)["array"]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
+from pydantic import JsonValue
+
 from bbt.arrays import Floats, Ints
 from bbt.prompts.soft import Population, SoftPrompt
 from bbt.prompts.template import Rendered
@@ -13,10 +15,15 @@ from bbt.storage import Record
 
 class Capability(StrEnum):
     CHOSEN_TOKENS = "chosen-token log-probabilities"
+    TOP_TOKENS = "top-token log-probabilities"
+    LABEL_PROBABILITIES = "label probabilities"
     MASK_FILLING = "mask filling"
     GENERATION = "text generation"
     SOFT_INPUT = "soft prompts at the input"
     LAYER_INPUT = "soft prompts at every layer"
+
+
+_PROBABILITIES = {Capability.CHOSEN_TOKENS, Capability.TOP_TOKENS, Capability.LABEL_PROBABILITIES}
 
 
 class Facts(Record):
@@ -25,12 +32,18 @@ class Facts(Record):
     name: str  # as `--model` takes it
     revision: str
     capabilities: tuple[Capability, ...]
-    endpoint: str = ""  # empty for a model in this process
     engine: str = ""  # how the model is run, in words
     vocabulary: int = 0
     width: int = 0
     start_tokens: int = 0  # special tokens that open every input
     scales: tuple[float, ...] = ()  # deviation of the embeddings, then of each later layer's input
+    endpoint: str = ""  # empty for a model in this process
+    key_variable: str = ""  # the name of the environment variable, never its value
+    findings: dict[str, JsonValue] | None = None  # the probe's, which only the adapter reads
+
+    @property
+    def gives_probabilities(self) -> bool:
+        return not _PROBABILITIES.isdisjoint(self.capabilities)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +55,7 @@ class ScoreRequest:
     soft: Population | None = None
     any_case: bool = False  # also count each answer in lower case and capitalised
     relative: bool = False  # a query's scores may all be off by one constant, if that saves work
+    from_text: bool = False  # read a written reply, even where log-probabilities are on offer
 
     @property
     def members(self) -> int:
@@ -53,20 +67,24 @@ class ScoreRequest:
 
 
 @dataclass(frozen=True, eq=False)
-class Sizes:
-    """For each text: the input tokens of one query, and whether the row had to be cut."""
-
-    tokens: Ints
-    cut: tuple[bool, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class GenerateRequest:
     texts: tuple[Rendered, ...]
     max_tokens: int
     soft: SoftPrompt | None = None
     temperature: float = 0.0
     seed: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Sizes:
+    """For each text: the input tokens of one query, and whether the row had to be cut.
+
+    A service's tokens are estimates, since it publishes no tokenizer.
+    """
+
+    tokens: Ints
+    cut: tuple[bool, ...]
+    output_tokens: int = 0  # of each query
 
 
 @dataclass(frozen=True)
@@ -77,14 +95,20 @@ class Generation:
 
 
 class Backend(Protocol):
+    """What every backend has. Each is also a `BatchBackend` or a `RemoteBackend`."""
+
     @property
     def facts(self) -> Facts: ...
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         """The ids of plain text, without special tokens."""
 
-    def measure(self, request: ScoreRequest) -> Sizes:
+    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
         """Size a request without sending it. Raises `InputError` if it cannot be answered."""
+
+
+class BatchBackend(Backend, Protocol):
+    """Answers a whole request at once."""
 
     def score(self, request: ScoreRequest, on_done: Callable[[int], None] | None = None) -> Floats:
         """Log-probabilities, (members, texts, answers). `on_done` hears the queries done so far."""

@@ -17,7 +17,7 @@ from bbt.service.protocol import (
     ScoreRequest,
     Sizes,
 )
-from bbt_backends.hf.encode import Encoder, Query
+from bbt_backends.hf.encode import Encoder, Pass, Query
 from bbt_backends.hf.generate import generate
 from bbt_backends.hf.load import Kind, Model, Tokenizer, identify, load_checkpoint, pick_device
 from bbt_backends.hf.memory import is_out_of_memory
@@ -83,7 +83,12 @@ class LocalBackend:
         with self._lock:
             return self._encoder.text.encode(text)
 
-    def measure(self, request: ScoreRequest) -> Sizes:
+    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+        if isinstance(request, GenerateRequest):
+            with self._lock:
+                opened = self._open(request)
+            inputs = np.array([len(one.ids) + len(one.decoder) for one, _ in opened], np.int64)
+            return Sizes(inputs, tuple(cut for _, cut in opened), request.max_tokens)
         with self._lock:
             encoded = self._encode(request)
         tokens = np.array([query.tokens for query, _ in encoded], dtype=np.int64)
@@ -108,14 +113,17 @@ class LocalBackend:
         return np.stack([q.answers.combine(part).astype(np.float32) for q, part in parts], axis=1)
 
     def generate(self, request: GenerateRequest) -> list[Generation]:
+        with self._lock:
+            passes = [one for one, _ in self._open(request)]
+            tokenizer = self._encoder.text.tokenizer
+            return self.engine.shrinking(lambda: generate(self.engine, tokenizer, passes, request))
+
+    def _open(self, request: GenerateRequest) -> list[tuple[Pass, bool]]:
         if Capability.GENERATION not in self.facts.capabilities:
             raise InputError(f"{self.facts.name} is a masked model, and cannot generate text.")
         self._check(request.soft)
         placement = request.soft.placement if request.soft else None
-        with self._lock:
-            passes = [self._encoder.opener(t, placement, request.max_tokens) for t in request.texts]
-            tokenizer = self._encoder.text.tokenizer
-            return self.engine.shrinking(lambda: generate(self.engine, tokenizer, passes, request))
+        return [self._encoder.opener(text, placement, request.max_tokens) for text in request.texts]
 
     def _encode(self, request: ScoreRequest) -> list[tuple[Query, bool]]:
         soft = request.soft.base if request.soft else None

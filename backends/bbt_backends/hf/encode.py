@@ -86,7 +86,7 @@ class Encoder:
             lambda query: max(one.length for one in query.passes),
         )
 
-    def opener(self, text: Rendered, soft: Placement | None, room: int) -> Pass:
+    def opener(self, text: Rendered, soft: Placement | None, room: int) -> tuple[Pass, bool]:
         """The pass from which a model writes its own answer of up to `room` tokens."""
 
         def build(shown: Rendered) -> Pass:
@@ -98,14 +98,17 @@ class Encoder:
         def length(one: Pass) -> int:
             return max(len(one.ids), len(one.decoder or one.ids) + room)
 
-        return self._fit(text, build, length)[0]
+        return self._fit(text, build, length)
 
     def _fit(
         self, text: Rendered, build: Callable[[Rendered], T], length: Callable[[T], int]
     ) -> tuple[T, bool]:
-        """Build from as much of the row as the context holds."""
+        """Build from as much of the row as the context holds. Demonstrations give way first."""
         too_long = min(text.longest_field, self.limit * _CHARACTERS_A_TOKEN)
         built = build(text.cut(too_long))
+        while text.shown and length(built) > self.limit:
+            text = text.fewer_shown(len(text.shown) - 1)
+            built = build(text.cut(too_long))
         if length(built) <= self.limit:
             return built, too_long < text.longest_field
         fitting, built = 0, build(text.cut(0))

@@ -1,0 +1,1 @@
+"""`openai:` and `decisions:` reach a model over HTTP."""

@@ -1,0 +1,170 @@
+"""What the hosted backends share: sending, counting tokens, and rows that do not go through."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import Field, ValidationError
+
+from bbt.errors import InputError, explain
+from bbt.prompts.template import Rendered
+from bbt.service.budget import Usage
+from bbt.service.protocol import Capability, Facts
+from bbt.service.remote import MODEL_SEPARATOR, Ask, Call, Failure, RemoteBackend, Reply, Transient
+from bbt.storage import Record
+from bbt_backends.hosted.connection import Connection
+from bbt_backends.hosted.failures import read_response
+
+# A chat template's marks around one message: as planned for, and at most.
+_TOKENS_A_MESSAGE, _MOST_A_MESSAGE = 5, 12
+# For what a template adds only at times, such as a default system message.
+_SPARE_TOKENS = 64
+_MARGIN = 1.1
+_SHORTEST_CUT = 16
+
+
+class Counting(Record):
+    """How a service counts input tokens, as far as its replies show."""
+
+    overhead: int = Field(24, ge=0)
+    tokens_a_byte: float = Field(0.3, gt=0)
+
+    def expected(self, parts: Sequence[str]) -> int:
+        tokens = self.overhead + _TOKENS_A_MESSAGE * len(parts) + self.tokens_a_byte * _size(parts)
+        return math.ceil(_MARGIN * tokens)
+
+    def most(self, parts: Sequence[str], output_tokens: int, prompts: int = 1) -> Usage:
+        """No tokenizer makes more than a token of a byte. All may be written to a cache."""
+        fixed = prompts * (self.overhead + _SPARE_TOKENS) + _MOST_A_MESSAGE * len(parts)
+        tokens = fixed + _size(parts)
+        return Usage(1, tokens, output_tokens, written_tokens=tokens)
+
+    def fitted(
+        self, short: tuple[Sequence[str], int], rows: Sequence[tuple[Sequence[str], int]]
+    ) -> Self:
+        """From the tokens of one short English request, and of some with the user's rows."""
+
+        def text_tokens(parts: Sequence[str], tokens: int) -> int:
+            return tokens - _TOKENS_A_MESSAGE * len(parts)
+
+        overhead = max(0, text_tokens(*short) - _size(short[0]) // 4)
+        rates = [(text_tokens(*row) - overhead) / _size(row[0]) for row in rows]
+        rate = min(1.0, max(0.25, *rates)) if rates else self.tokens_a_byte
+        return self.model_copy(update={"overhead": overhead, "tokens_a_byte": round(rate, 3)})
+
+
+F = TypeVar("F", bound=Counting)
+
+
+class HostedBackend(RemoteBackend, Generic[F]):
+    """`findings` starts as what a plan assumes before the probe."""
+
+    scheme: str
+    findings: F
+
+    def __init__(
+        self, name: str, *, base_url: str | None = None, api_key_env: str | None = None
+    ) -> None:
+        self.model, self.connection = name, Connection(base_url, api_key_env)
+        self._revision, self._probed = "", False
+
+    @property
+    def facts(self) -> Facts:
+        capabilities, engine = self._describe()
+        return Facts(
+            name=f"{self.scheme}:{self.model}",
+            revision=self._revision,
+            capabilities=capabilities,
+            engine=engine if self._probed else "not probed yet",
+            endpoint=self.connection.endpoint,
+            key_variable=self.connection.key_variable,
+            findings=self.findings.model_dump(mode="json") if self._probed else None,
+        )
+
+    def tokenize(self, text: str) -> tuple[int, ...]:
+        raise InputError(f"{self.facts.name} publishes no tokenizer.")
+
+    def check(self) -> None:
+        self.connection.check()
+
+    def knowing(self, revision: str, findings: dict[str, Any] | None) -> Self:
+        known = copy(self)
+        known._revision, known._probed = revision, findings is not None
+        try:
+            known.findings = self.findings.model_validate(findings or {})
+        except ValidationError as error:
+            raise InputError(f"The stored findings are damaged: {explain(error)}.") from error
+        return known
+
+    @staticmethod
+    def revision_of(models: set[str]) -> str:
+        return MODEL_SEPARATOR.join(sorted(models - {""}))
+
+    def send(self, call: Call, seconds: float) -> Reply:
+        response = self.connection.post(call.route, call.body, seconds)
+        body = read_response(response, self.connection)
+        if isinstance(body, Reply):
+            return body
+        usage = _usage(body.get("usage"), call.most)
+        try:
+            content = self._parse(call, body)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = str(error) if type(error) is ValueError else "it has another form"
+            message = f"{self.connection.host} sent a reply that holds no answer: {cause[:80]}."
+            billed = usage if body.get("usage") else Usage()
+            raise Transient(message, "broken", usage=billed) from error
+        model, fingerprint = (str(body.get(key) or "") for key in ("model", "system_fingerprint"))
+        return Reply(content, usage, "refused" if content is None else None, model, fingerprint)
+
+    def fitting(
+        self, ask: Ask, text: Rendered, call_for: Callable[[Rendered], Call]
+    ) -> tuple[Reply, Rendered]:
+        """Ask, with less until it goes through. Returns the reply and the text that got it."""
+        while True:
+            reply = ask(call_for(text))
+            if reply.problem and text.shown:
+                # A filter may object to any one of them, so halving could take many tries.
+                text = text.fewer_shown(len(text.shown) // 2 if reply.problem == "too_long" else 0)
+            elif reply.problem != "too_long":
+                return reply, text
+            elif text.longest_field > _SHORTEST_CUT:
+                text = text.cut(text.longest_field * 2 // 3)
+            else:
+                raise Failure(
+                    f"The prompt leaves no room for a row in the context of {self.facts.name}. "
+                    "Give the server a larger context, or shorten the prompt."
+                )
+
+    @abstractmethod
+    def _describe(self) -> tuple[tuple[Capability, ...], str]: ...
+
+    @abstractmethod
+    def _parse(self, call: Call, body: dict[str, Any]) -> Any:
+        """The content to store, or None for a refusal."""
+
+
+def _size(parts: Sequence[str]) -> int:
+    return max(1, sum(len(part.encode()) for part in parts))
+
+
+def _usage(reported: Any, most: Usage) -> Usage:
+    """A service that reports nothing is charged the most that the call can have cost."""
+    try:
+        side = "prompt" if "prompt_tokens" in reported else "input"
+        tokens, details = (
+            int(reported[f"{side}_tokens"]),
+            reported.get(f"{side}_tokens_details") or {},
+        )
+        output = int(reported.get("completion_tokens") or reported.get("output_tokens") or 0)
+        # Some leave reasoning out of the output's count, but bill it.
+        output = max(output, int(reported.get("total_tokens") or 0) - tokens)
+        cached = int(details.get("cached_tokens") or reported.get("prompt_cache_hit_tokens") or 0)
+        written = int(details.get("cache_write_tokens") or 0)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return most
+    if tokens <= 0 or min(output, cached, written) < 0:
+        return most
+    cached = min(cached, tokens)
+    return Usage(1, tokens, output, cached, min(written, tokens - cached))

@@ -1,0 +1,92 @@
+"""What a proposer is asked, and how its replies become instructions."""
+
+import re
+from collections.abc import Sequence
+
+from bbt.prompts.prompt import Prompt
+from bbt.prompts.template import Rendered
+from bbt.text import fold
+
+# A row with the word of its label.
+Solved = tuple[dict[str, str], str]
+
+EXAMPLE_LENGTH = 300
+_QUOTED_ROW = 30
+_FEWEST_LETTERS = 8
+_LONGEST_CHOICES = 600
+_TAGGED = re.compile(
+    r"<(instruction|prompt)>(.*?)</\1>|```\w*\n(.*?)```", re.DOTALL | re.IGNORECASE
+)
+_PREFACE = re.compile(
+    r"\A[\s*#]*((the |new |improved |revised )*(instruction|prompt)( was| is)?|"
+    r"(sure|here)[^\n:]*):[\s*]*",
+    re.IGNORECASE,
+)
+_RUNS_ON = re.compile(r"\n\s*(Input|Answer|Output|Example)\b.*", re.DOTALL)
+_SENTENCES = re.compile(r".*[.?!\u3002][\"')]?(?=\s|\Z)", re.DOTALL)
+
+
+def forward(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
+    """Asks for the instruction after the examples."""
+    opening = f"These inputs were each given one of the answers {_choices(prompt)}.\n\n"
+    request = (
+        "Write the instruction that was followed, so that someone can answer new inputs in the "
+        "same way. Say what the inputs are and what each answer means. Be brief, quote no "
+        "input, and reply with the instruction alone.\nInstruction: "
+    )
+    return Rendered("", _around(opening, examples, f"\n\n{request}"))
+
+
+def infilled(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
+    """Leaves a gap where the instruction would stand, before the examples."""
+    return Rendered("", ("Instruction: ",), _around("\n\n", examples, ""))
+
+
+def reworded(prompt: Prompt, instruction: str, examples: Sequence[Solved]) -> Rendered:
+    opening = f"A task has the answers {_choices(prompt)}. Here are some solved inputs.\n\n"
+    middle = "\n\nThis instruction describes the task:\n"
+    request = (
+        "\n\nWrite a variation of it that is at least as clear. Keep its meaning, quote no input, "
+        "and reply with the new instruction alone.\nInstruction: "
+    )
+    return Rendered("", (*_around(opening, examples, middle), instruction, request))
+
+
+def read_instruction(reply: str, examples: Sequence[Solved], longest: int) -> str:
+    """Empty if the reply holds no instruction that can be used."""
+    text = reply.rpartition("</think>")[2]
+    if tagged := _TAGGED.search(text):
+        text = tagged[2] or tagged[3] or ""
+    text = _RUNS_ON.sub("", _PREFACE.sub("", _PREFACE.sub("", text))).strip()
+    if text[:1] in "\"'\u201c" and text.count(text[:1]) <= 2:
+        text = text[1:].removesuffix(text[:1]).removesuffix("\u201d").strip()
+    # A long reply has often been cut off, and then its last sentence is not whole.
+    if len(text) > longest * 2 // 3:
+        sentences = _SENTENCES.match(text[: longest + 1])
+        whole = sentences[0] if sentences else text
+        text = whole if len(whole) <= longest else ""
+    # A copy of a row would put it into a prompt that its owner takes for an instruction alone.
+    starts = (fold(cell)[:_QUOTED_ROW] for row, _ in examples for cell in row.values())
+    if any(len(start) == _QUOTED_ROW and start in fold(text) for start in starts):
+        return ""
+    text = text.encode(errors="ignore").decode()
+    return text if len(re.sub(r"\W", "", text).encode()) >= _FEWEST_LETTERS else ""
+
+
+def _choices(prompt: Prompt) -> str:
+    choices = ", ".join(prompt.verbalizer.choices)
+    if len(choices) <= _LONGEST_CHOICES:
+        return choices
+    return f"{choices[:_LONGEST_CHOICES].rpartition(',')[0]}, and more"
+
+
+def _around(opening: str, examples: Sequence[Solved], closing: str) -> tuple[str, ...]:
+    """The inputs take the places of a row's fields, so a short context cuts them and no more."""
+    parts = [opening]
+    for row, word in examples:
+        cells = [f"{name}: {cell}" if len(row) > 1 else cell for name, cell in row.items()]
+        shown = "\n".join(cell[: EXAMPLE_LENGTH // len(cells)] for cell in cells)
+        parts[-1] += "Input: "
+        parts += [shown, f"\nAnswer: {word}\n\n"]
+    parts[-1] = parts[-1].rstrip() + closing
+    return tuple(parts)

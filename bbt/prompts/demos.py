@@ -1,0 +1,60 @@
+"""Solved examples that are shown before a row."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from bbt.prompts.similarity import Index, Inputs
+from bbt.text import fold
+
+Order = Literal["given", "similar_last", "similar_first"]
+
+
+@dataclass(frozen=True)
+class Demo:
+    row: dict[str, str]
+    label: int  # its place among the verbalizer's labels
+
+
+@dataclass(frozen=True)
+class Demos:
+    """A row is shown `count` of the examples: the first, or in an order by similarity its nearest.
+
+    `inline` puts them into a chat model's system message, and not into turns of their own.
+    """
+
+    examples: tuple[Demo, ...]
+    count: int
+    order: Order = "given"
+    inline: bool = False
+
+    def pick(self, rows: Inputs) -> Iterator[list[Demo]]:
+        """Each row's demonstrations, of which it is never one itself."""
+        for row, ranking in zip(rows, self._rankings(rows), strict=True):
+            own = _identity(row)
+            others = (self.examples[i] for i in ranking if self._identities[i] != own)
+            chosen = list(islice(others, self.count))
+            yield chosen[::-1] if self.order == "similar_last" else chosen
+
+    def _rankings(self, rows: Inputs) -> Iterator[range | list[int]]:
+        if self.order == "given":
+            yield from (range(len(self.examples)) for _ in rows)
+        elif rows:
+            for cosines in self._index.similarity(rows):
+                yield np.argsort(-cosines, kind="stable").tolist()
+
+    @cached_property
+    def _index(self) -> Index:
+        return Index([example.row for example in self.examples])
+
+    @cached_property
+    def _identities(self) -> list[dict[str, str]]:
+        return [_identity(example.row) for example in self.examples]
+
+
+def _identity(row: Mapping[str, str]) -> dict[str, str]:
+    return {name: fold(text) for name, text in row.items()}

@@ -1,0 +1,88 @@
+"""How many calls a service takes at once, and how long it is waited for."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bbt.service.remote import Transient
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CONCURRENCY = 16
+DEFAULT_MAX_WAIT = 300.0
+# An address that has never answered is more often mistyped than down.
+_FIRST_CONTACT_WAIT = 4.0
+_SECONDS_BETWEEN_NOTICES = 30
+
+
+class Stopped(Exception):
+    """The work that a call belonged to has ended, so the call is not sent."""
+
+
+class Throttle:
+    """Calls in flight rise by one a round of successes, and halve when the service is busy."""
+
+    def __init__(self, concurrency: int | None = None, max_wait: float | None = None) -> None:
+        self.concurrency = concurrency or DEFAULT_CONCURRENCY
+        self._max_wait = max_wait
+        self._changed = threading.Condition()
+        self._limit, self._in_flight = float(self.concurrency), 0
+        self._paused_until = self._last_cut = self._last_success = self._slowest = 0.0
+        self._last_notice = -float("inf")
+
+    @contextmanager
+    def slot(self, stop: threading.Event) -> Iterator[None]:
+        with self._changed:
+            while not stop.is_set():
+                pause = self._paused_until - time.monotonic()
+                if pause <= 0 and self._in_flight < int(self._limit):
+                    break
+                self._changed.wait(min(pause, 0.2) if pause > 0 else 0.2)
+            if stop.is_set():
+                raise Stopped
+            self._in_flight += 1
+        started = time.monotonic()
+        try:
+            yield
+        except Transient as failure:
+            self._slow_down(failure, started)
+            raise
+        else:
+            with self._changed:
+                self._last_success = time.monotonic()
+                self._slowest = max(self._slowest, self._last_success - started)
+                self._limit = min(self.concurrency, self._limit + 1 / self._limit)
+        finally:
+            with self._changed:
+                self._in_flight -= 1
+                self._changed.notify(2)
+
+    def deadline(self, output_tokens: int, timeouts: int) -> float:
+        """Seconds for one attempt: well above any reply so far, and twice that after a timeout."""
+        least = min(60.0, max(10.0, self._patience)) + output_tokens / 10
+        return max(least, 4 * self._slowest) * 2.0**timeouts
+
+    def time_left(self, failure: Transient, failing_since: float) -> float:
+        """How much longer a failing call is tried. While others succeed, there is no outage."""
+        patience = self._patience
+        if self._max_wait is None and not self._last_success and failure.kind == "unreachable":
+            patience = _FIRST_CONTACT_WAIT
+        return max(failing_since, self._last_success) + patience - time.monotonic()
+
+    @property
+    def _patience(self) -> float:
+        return DEFAULT_MAX_WAIT if self._max_wait is None else self._max_wait
+
+    def _slow_down(self, failure: Transient, started: float) -> None:
+        with self._changed:
+            now = time.monotonic()
+            # Calls that left before the last cut tell nothing new.
+            if failure.kind != "broken" and started > self._last_cut:
+                self._limit, self._last_cut = max(1.0, self._limit / 2), now
+            if failure.wait and failure.wait <= self._patience:
+                self._paused_until = max(self._paused_until, now + failure.wait)
+            if now - self._last_notice > _SECONDS_BETWEEN_NOTICES:
+                self._last_notice = now
+                log.warning("%s Trying again.", failure)
