@@ -142,6 +142,14 @@ def growth(name: str, texts: list[str], sizes: list[tuple[int, int]]) -> list[fl
     return peaks
 
 
+def rounding(name: str, texts: list[str]) -> tuple[float, float]:
+    """The mean and the largest move of a word's log-probability, from float32 to bfloat16."""
+    rendered = tuple(Template(TASK["template"]).fill({"text": text}) for text in texts)
+    request = ScoreRequest(rendered, ("bad", "great", "terrible", "good"))
+    full, half = (LocalBackend.load(name, dtype=d).score(request) for d in ("float32", "bfloat16"))
+    return float(np.abs(full - half).mean()), float(np.abs(full - half).max())
+
+
 def report(name: str, data: Path, args: argparse.Namespace) -> None:
     texts = [json.loads(line)["text"] for line in data.read_text("utf-8").splitlines()]
     ours = apart(tuned, name, data, args.generations)
@@ -161,6 +169,7 @@ def report(name: str, data: Path, args: argparse.Namespace) -> None:
     ):
         print(f"| {label} | {rate:.1f} | {rate / full:.2f}x | {memory:,.0f} |")
     print(f"\nProducts: {ours['gflops']:.0f} of {peak:.0f} GFLOP/s, {ours['gflops'] / peak:.0%}")
+    print("bfloat16 error: mean {:.3f}, largest {:.3f}".format(*apart(rounding, name, texts[:16])))
     sizes = [(32, 2), (128, 2), (1, 100), (1, 400)]
     peaks = apart(growth, name, texts, sizes)
     steps = (f"{mib:,.0f} after {m} x {n}" for (m, n), mib in zip(sizes, peaks, strict=True))

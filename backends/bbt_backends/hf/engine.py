@@ -16,7 +16,7 @@ from bbt.errors import ServiceError
 from bbt.prompts.soft import Population
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.load import Model, find_layers
-from bbt_backends.hf.memory import is_out_of_memory, release_free_memory
+from bbt_backends.hf.memory import is_out_of_memory, release_after
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,7 +54,6 @@ class Engine:
         self.layers = find_layers(model)
         self.batch_tokens = _BATCH_TOKENS.get(self.device.type, _ACCELERATOR_BATCH_TOKENS)
         self.autocast: torch.dtype | None = None
-        self._shapes: set[int] = set()
 
     @torch.inference_mode()
     def run(
@@ -110,17 +109,12 @@ class Engine:
                     some = slice(part[0], part[-1] + 1)
                     chosen = [layer if len(layer) == 1 else layer[some] for layer in offsets]
                     block[some, columns] = self._read(batch, chosen, relative).cpu().numpy()
-                    self._note_shape(len(part) * batch.tokens)
+                    if self.device.type == "cpu":
+                        release_after((len(part), *(len(passes[i].ids) for i in group)))
                     done += len(part) * len(group)
                     if on_share:
                         on_share(done / (members * len(passes)))
         return result
-
-    def _note_shape(self, tokens: int) -> None:
-        # A search repeats its shapes, so it pays for this in its first generation only.
-        if self.device.type == "cpu" and tokens not in self._shapes:
-            self._shapes.add(tokens)
-            release_free_memory()
 
     def offsets(self, soft: Population | None, members: slice = slice(None)) -> list[Tensor]:
         layers = soft.layers(members) if soft else []
