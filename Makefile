@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Byte-compiling all of torch would take longer than the demo.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint llama
 
 demo: .venv/local.installed
 	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo \
@@ -17,6 +17,12 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# A real server for the contract tests, which are skipped without it.
+llama: .venv/llama/bin/llama-server
+
+.venv/llama/bin/llama-server: | $(BIN)/python
+	micromamba create --quiet --yes --prefix .venv/llama --channel conda-forge 'llama.cpp=9222=cpu*'
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bbt needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -2,11 +2,10 @@
 
 import json
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -52,7 +51,8 @@ def test_optimize_then_predict_and_evaluate(bbt, optimize, write, tmp_path):
     accuracy = sum(a == row["label"] for a, row in zip(labels, held, strict=True)) / 9
     assert accuracy == result["best"]["score"]
     tested = json.loads(bbt("evaluate", out, data, "--json")[1])
-    assert tested == {"metric": "accuracy", "score": accuracy, "rows": 9, "rows_cut": 1}
+    expected = {"metric": "accuracy", "score": accuracy, "rows": 9, "rows_cut": 1}
+    assert tested.items() >= expected.items() and tested["usage"]["queries"] == 9
     assert f"Verdict: {result['verdict']}" in bbt(*optimize, *options, "--out", out)[1]
 
 
@@ -86,19 +86,20 @@ def test_bad_options_exit_2_and_leave_nothing(options, message, bbt, optimize, t
     assert not (tmp_path / "run").exists()
 
 
-def attempts(out):
-    address = f"file:{out / 'journal.sqlite'}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(address, uri=True)) as db:
-        return db.execute("SELECT count(*) FROM attempts").fetchone()[0]
+def logged(out):
+    """The size of the journal's log. A running process holds the database itself locked."""
+    with suppress(FileNotFoundError):
+        return (out / "journal.sqlite-wal").stat().st_size
     return 0
 
 
 def test_a_killed_process_resumes_to_the_same_prompt(bbt, optimize, tmp_path):
     command = [*optimize, "--method", "soft,bbtv2", "--max-queries", "6000", "--shots", "4"]
     out = tmp_path / "killed"
-    for stop, after, code in ((signal.SIGKILL, 4, -9), (signal.SIGINT, 12, 130)):
+    for stop, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130)):
+        after = logged(out) + 300_000
         with subprocess.Popen([*BBT, *command, "--out", out], stderr=subprocess.DEVNULL) as process:
-            while attempts(out) < after and process.poll() is None:
+            while logged(out) < after and process.poll() is None:
                 time.sleep(0.01)
             process.send_signal(stop)
         assert process.returncode == code

@@ -69,8 +69,8 @@ def score(backend, request):
 
 
 def test_scores_are_log_probabilities_that_differ_between_rows(ready):
-    scores = score(ready, asking(ROWS[:6]))
-    assert scores.shape == (6, 2) and np.isfinite(scores).all()
+    scores = score(ready, asking(ROWS[:12]))
+    assert scores.shape == (12, 2) and np.isfinite(scores).all()
     assert (np.exp(scores).sum(axis=1) < 1.01).all() and np.ptp(scores, axis=0).all()
 
 

@@ -95,7 +95,7 @@ def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
 def test_auto_follows_the_capabilities_and_the_budget(tmp_path):
     assert run(ScriptedBackend(), tmp_path / "a").methods == ("soft",)
     assert run(ScriptedBackend(soft=False), tmp_path / "b").methods == ("calibrate", "demos")
-    assert run(InstructedBackend(), tmp_path / "d").methods == ("calibrate", "ape", "demos")
+    assert run(InstructedBackend(), tmp_path / "hosted").methods == ("calibrate", "ape", "demos")
     assert run(ScriptedBackend(), tmp_path / "c", max_queries=150).methods == ("calibrate",)
     with pytest.raises(bbt.InputError, match="bbtv2 needs soft prompts at every layer"):
         run(ScriptedBackend(deep=False), tmp_path / "d", method="bbtv2")

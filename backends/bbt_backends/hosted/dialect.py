@@ -58,7 +58,7 @@ class Dialect(Counting):
         return self.echo and not request.from_text
 
     def room_for(self, request: ScoreRequest) -> int:
-        return (request.answers == self.answers and self.room) or reply_room(request.answers)
+        return (self._is_fitted(request.answers) and self.room) or reply_room(request.answers)
 
     def parts(self, text: Rendered, answers: tuple[str, ...] = ()) -> list[str]:
         """The texts that a call carries."""
@@ -108,9 +108,12 @@ class Dialect(Counting):
             body["prompt"] = parts[0]
         return Call(self.route, body, self.most(parts, limit), sample)
 
+    def _is_fitted(self, answers: tuple[str, ...]) -> bool:
+        return set(answers) == set(self.answers)
+
     def _logprob_fields(self, answers: tuple[str, ...]) -> dict[str, Any]:
         number = self.top_as_number or not self.chat
-        if self.token_ids and answers == self.answers:
+        if self.token_ids and self._is_fitted(answers):
             return {"logprobs": 1 if number else True, "logprob_token_ids": list(self.token_ids)}
         return {"logprobs": self.top} if number else {"logprobs": True, "top_logprobs": self.top}
 
