@@ -88,6 +88,22 @@ def test_a_calibrated_prompt_stays_calibrated(tmp_path):
     assert result.best.calibrated and result.best.instruction != BASELINE
 
 
+def test_a_calibrated_race_is_not_misled_by_a_sure_model_on_uneven_classes(tmp_path):
+    class Sure(InstructedBackend):
+        def score(self, request, on_done=None):
+            def gap(text):
+                _, _, number, _, kind = text.fields[0].split()
+                right = -15 if kind == "1" else (5, 20)[int(number) % 2]
+                return right if "Look" in text.instruction else 9 + int(number) % 3
+
+            return np.array([[[0.0, -gap(text)] for text in request.texts]])
+
+    settings = {"ape": {"instructions": ["Look."], "candidates": 0, "rounds": 1}}
+    rows = make_rows(400, (0.9, 0.1))
+    result = run(Sure(), tmp_path, rows, method="calibrate,ape", settings=settings)
+    assert (result.best.instruction, result.best.score) == ("Look.", 1)
+
+
 @pytest.mark.parametrize(
     ("reply", "expected"),
     [

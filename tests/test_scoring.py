@@ -44,6 +44,15 @@ def test_calibration_removes_a_bias_and_stays_finite_on_separable_rows():
     assert np.exp(logprobs).max() < 0.999
 
 
+def test_calibration_neither_learns_from_unread_rows_nor_labels_them():
+    targets = (np.arange(100) < 5).astype(int)
+    scores = 12.0 * np.eye(2)[targets]
+    fitted = fit_calibration(scores, targets)
+    assert fit_calibration(np.r_[scores, np.zeros((9, 2))], np.r_[targets, [1] * 9]) == fitted
+    verbalizer = Verbalizer(labels=(0, 1), words=(("a",), ("b",)), calibration=fitted)
+    assert np.exp(verbalizer.read(np.zeros((1, 2)))[0]) == pytest.approx([0.5, 0.5])
+
+
 def answers(right):
     return np.log(np.where(np.array(right)[:, None], [0.9, 0.1], [0.1, 0.9]))
 

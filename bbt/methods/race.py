@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -13,8 +14,7 @@ from bbt.arrays import Floats
 from bbt.methods.base import Method, Search
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
-from bbt.prompts.verbalizer import log_softmax
-from bbt.scoring.calibration import centre, fit_calibration, log_prior
+from bbt.scoring.calibration import fit_calibration, log_prior
 
 # Rows for each prompt in the first round: what a field is sized for, and the least that will do.
 _FIRST_ROWS, _FEWEST_FIRST_ROWS = 12, 4
@@ -79,6 +79,7 @@ class Race:
         self._labels = len(prompt.verbalizer.labels)
         self.prior = log_prior(search.train.targets, self._labels)
         self._refused = np.zeros(len(self.rows), bool)
+        self._as_used = cache(self._fit)
         self.entrants: list[Entrant] = []
         (self.leader,) = self.enter([prompt])
         self.standings = [self.leader]
@@ -151,9 +152,8 @@ class Race:
 
     def logprobs(self, entrant: Entrant, depth: int) -> Floats:
         """On those of the first rows that the service answers."""
-        scores = entrant.scores[self._usable(depth)]
-        calibrated = self._first.verbalizer.calibration and len(scores)
-        return log_softmax(centre(scores) + self.prior if calibrated else scores)
+        rows = self._usable(depth)
+        return self._as_used(entrant, tuple(rows)).verbalizer.read(entrant.scores[rows])
 
     def winner(self) -> Prompt:
         leader = self.leader
@@ -163,10 +163,13 @@ class Race:
         rows = self._usable(self.extend([leader], min(wanted, self._search.queries_left)))
         if leader is self.entrants[0] and len(rows) < _CALIBRATION_ROWS // 2:
             return self._first
-        if not rows:
-            return leader.prompt
-        scores, targets = leader.scores[rows], self.rows.targets[rows]
-        return leader.prompt.calibrated(fit_calibration(scores, targets))
+        return self._as_used(leader, tuple(rows))
+
+    def _fit(self, entrant: Entrant, rows: tuple[int, ...]) -> Prompt:
+        if not (rows and self._first.verbalizer.calibration):
+            return entrant.prompt
+        scores, targets = entrant.scores[list(rows)], self.rows.targets[list(rows)]
+        return entrant.prompt.calibrated(fit_calibration(scores, targets))
 
     def _usable(self, depth: int) -> list[int]:
         return np.flatnonzero(~self._refused[:depth]).tolist()

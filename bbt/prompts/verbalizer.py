@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
 from bbt.arrays import Floats
@@ -11,6 +12,8 @@ from bbt.storage import Record
 Label = StrictStr | StrictBool | StrictInt | StrictFloat
 # A longer list of labels would crowd the row out of a small model's context.
 LONGEST_LIST = 300
+# Added to one of several labels that tie.
+TIE_BREAK = 1e-6
 
 
 class Calibration(Record):
@@ -61,7 +64,17 @@ class Verbalizer(Record):
 
     def read(self, scores: Floats) -> Floats:
         """Calibrate label scores and normalise them into log-probabilities."""
-        return log_softmax(self.calibration.apply(scores) if self.calibration else scores)
+        if self.calibration is None:
+            return log_softmax(scores)
+        # Biases alone would pick the label that the model gives least.
+        return log_softmax(
+            np.where(unread(scores)[..., None], scores, self.calibration.apply(scores))
+        )
+
+
+def unread(scores: Floats) -> NDArray[np.bool_]:
+    """For each row of uncalibrated scores, whether the reply told no label from another."""
+    return np.asarray(np.ptp(scores, axis=-1) <= TIE_BREAK)
 
 
 def log_softmax(logits: Floats) -> Floats:

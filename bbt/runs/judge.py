@@ -11,8 +11,9 @@ from bbt.arrays import Floats
 from bbt.errors import ServiceError
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
+from bbt.prompts.verbalizer import unread
 from bbt.runs.task import Task
-from bbt.scoring.evaluator import Evaluator, answered, unread
+from bbt.scoring.evaluator import Evaluator, answered
 from bbt.scoring.metrics import Metric
 from bbt.scoring.verdict import Difference, compare
 from bbt.service.ledger import CapReached
@@ -50,7 +51,7 @@ def judge(
     return Judgement(
         compare(metric, old, new, targets, groups=task.groups[judged], look=look),
         tuple(metric.score(logprobs, targets) for logprobs in (old, new)),
-        tuple(sum(unread(own[kept])) for own in scores),
+        tuple(int(unread(own[kept]).sum()) for own in scores),
         len(kept),
     )
 

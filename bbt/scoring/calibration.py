@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from bbt.arrays import Floats, Ints
-from bbt.prompts.verbalizer import Calibration
+from bbt.prompts.verbalizer import Calibration, unread
 from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
 
 # Precisions of Gaussian priors. They keep a few separable rows from giving certainty.
@@ -27,6 +27,8 @@ def log_prior(targets: Ints, labels: int) -> Floats:
 
 def fit_calibration(scores: Floats, targets: Ints) -> Calibration:
     """Logistic regression on centred scores, shrunk towards the classes' own shares."""
+    if (read := ~unread(scores)).any():
+        scores, targets = scores[read], targets[read]
     rows, labels = scores.shape
     centred, prior = centre(scores), log_prior(targets, labels)
     precisions = np.array([_LOG_SCALE_PRECISION, *[_BIAS_PRECISION] * labels]) / rows

@@ -9,10 +9,9 @@ from bbt.arrays import Floats
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
+from bbt.prompts.verbalizer import TIE_BREAK
 from bbt.service.gateway import Gateway
 from bbt.service.protocol import ScoreRequest
-
-_TIE_BREAK = 1e-6
 
 
 def request_for(prompt: Prompt, rows: Inputs, soft: Population | None = None) -> ScoreRequest:
@@ -32,11 +31,6 @@ def request_for(prompt: Prompt, rows: Inputs, soft: Population | None = None) ->
 def answered(*scores: Floats) -> list[int]:
     """The rows that none of these (rows, labels) arrays had refused."""
     return np.flatnonzero(~np.isnan(np.hstack(scores)).any(axis=1)).tolist()
-
-
-def unread(scores: Floats) -> list[bool]:
-    """For each row of uncalibrated scores, whether the reply told no label from another."""
-    return list((np.ptp(scores, axis=-1) <= _TIE_BREAK).tolist())
 
 
 class Evaluator:
@@ -75,5 +69,5 @@ class Evaluator:
             # A tie goes to a label drawn by the row's text, and not always to the first.
             tied = sorted(np.flatnonzero(best[i]), key=prompt.verbalizer.words.__getitem__)
             draw = np.random.default_rng(zlib.crc32(repr(request.texts[i].fields).encode()))
-            scores[i, draw.choice(tied)] += _TIE_BREAK
+            scores[i, draw.choice(tied)] += TIE_BREAK
         return scores
