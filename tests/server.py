@@ -23,7 +23,8 @@ def error(status, message, headers=None, **fields):
 
 
 def pieces(text):
-    return re.findall(r"\s?[A-Za-z]+|\s?[^\sA-Za-z]|\s", text)
+    """As in many tokenizers, a digit is a token of its own, even after a space."""
+    return re.findall(r"\s?[A-Za-z]+|\s?[^\sA-Za-z\d]|\s|\d", text)
 
 
 def _plain(content):
@@ -56,6 +57,7 @@ class Server:
     reasons: str = ""  # "optional" or "always"
     cache_writes: bool = False
     reports_usage: bool = True
+    ignores_limit: bool = False
     context: int = 100_000
     jitter: bool = False
     delay: float = 0.0
@@ -215,7 +217,7 @@ class Server:
         )
         limit = body.get("max_tokens", body.get("max_completion_tokens")) - thinking
         whole = max(replies, key=replies.get)
-        written = whole[: max(0, limit)]
+        written = whole if self.ignores_limit else whole[: max(0, limit)]
         steps = [self._step(body, replies, written[:i], token) for i, token in enumerate(written)]
         choice = {"finish_reason": "stop" if written == whole else "length", "logprobs": None}
         if body.get("logprobs") and self.logprobs != "ignored":

@@ -1,4 +1,4 @@
-"""The command line, on a real checkpoint in a folder."""
+"""The command line, on a real checkpoint in a folder and on a scripted service."""
 
 import json
 import signal
@@ -84,6 +84,27 @@ def test_bad_options_exit_2_and_leave_nothing(options, message, bbt, optimize, t
     code, printed, errors = bbt(*optimize, "--out", tmp_path / "run", *options)
     assert (code, printed) == (2, "") and message in errors
     assert not (tmp_path / "run").exists()
+
+
+def test_a_service_is_probed_planned_searched_and_used(bbt, serve, write, tmp_path):
+    server, data, out = serve(), write("rows.csv", make_rows(150)), tmp_path / "run"
+    model = ["--model", "openai:scripted", "--base-url", server.url]
+    command = ["optimize", data, *model, "--out", out, "--max-cost", "0.05", "--price", "1,2"]
+    plan = bbt(*command, "--dry-run")[1]
+    assert f"{server.url} (openai:scripted) will see your rows" in plan and "verbatim" in plan
+    assert "smallest gain" in plan and "$0.0" in plan and not server.bodies
+
+    code, printed, notices = bbt(*command, "--json")
+    usage = json.loads(printed)["usage"]
+    assert code == 0 and "will see your rows" in notices
+    assert usage["queries"] == len(server.answered) and 0 < usage["cost_usd"] <= 0.05
+
+    assert "150 rows would go to" in bbt("predict", out, data, "--dry-run")[1]
+    assert bbt("evaluate", out, data, "--max-queries", 149)[0] == 2
+    assert usage["queries"] == len(server.answered)
+    assert len(bbt("predict", out, data)[1].splitlines()) == 150
+    assert "top 5 log-probabilities" in bbt("probe", *model)[1]
+    assert json.loads(bbt("probe", *model, "--json")[1])["scoring"] == "logprobs"
 
 
 def logged(out):

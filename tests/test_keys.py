@@ -125,10 +125,19 @@ def test_predict_and_evaluate_say_when_the_model_has_changed(
         assert len(notices) == bool(notice) and all(notice in text for text in notices)
 
 
-def test_another_model_is_probed_before_it_predicts(serve, tmp_path):
+@pytest.mark.parametrize("model", ["openai:other", None])
+def test_another_model_or_address_is_probed_before_it_predicts(model, serve, tmp_path):
     run(serve(), tmp_path)
     other = serve(reasons="always", quality=lambda prompt: 1.0)
-    assert bbt.load(tmp_path, model="openai:o", base_url=other.url).evaluate(ROWS)["score"] == 1
+    assert bbt.load(tmp_path, model=model, base_url=other.url).evaluate(ROWS)["score"] == 1
+
+
+def test_the_cap_that_predict_names_is_enough_for_one_row(serve, tmp_path):
+    run(serve(), tmp_path)
+    with pytest.raises(bbt.InputError, match="--max-tokens") as refusal:
+        bbt.load(tmp_path, max_tokens=1).predict(ROWS[:1])
+    named = int(str(refusal.value).partition("--max-tokens ")[2].partition(".")[0])
+    assert len(bbt.load(tmp_path, max_tokens=named).predict(ROWS[:1])) == 1
 
 
 @pytest.mark.parametrize("use", ["predict", "evaluate"])

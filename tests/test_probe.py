@@ -37,6 +37,7 @@ SERVICES = {
     "chat, top 5 log-probabilities, reasoning off ": {"extras": ("thinking",)},
     "chat, text only, reasons first": {"reasons": "always"},
     "chat, top 5 log-probabilities ": {"rejects": ("temperature", "seed", "system", "n")},
+    "chat, top 5 log-probabilities  ": {"ignores_limit": True},
     "chat, text only": {"logprobs": "ignored"},
     "chat, text only ": {"logprobs": "zeros"},
     "chat, text only  ": {"logprobs": "unscored"},
@@ -130,6 +131,28 @@ def test_a_begun_answer_ends_where_a_token_would(template, begun, serve, tmp_pat
     server = serve(**SURE, prefill="repeated")
     assert run(server, tmp_path, template=template).baseline.score == 1
     assert server.bodies[-1]["messages"][-1] == {"role": "assistant", "content": begun}
+
+
+@pytest.mark.parametrize("around", ["{}", "**{}**"])
+def test_a_shortened_reply_still_tells_numbered_labels_apart(around, serve, tmp_path):
+    labels = tuple(map(str, range(1, 13)))
+    traits = {"most_top": 999, "prefill": "repeated", "say": lambda label, _: around.format(label)}
+    server = serve(**SURE, **traits, labels=labels)
+    assert run(server, tmp_path, make_rows(120, [1 / 12] * 12, labels)).baseline.score == 1
+
+
+def test_a_refusal_after_the_probe_says_what_it_took_and_frees_the_folder(serve, tmp_path):
+    server = serve(logprobs="ignored")
+    with pytest.raises(bbt.InputError, match=r"in \d+ queries. --metric log_loss needs"):
+        run(server, tmp_path, metric="log_loss")
+    assert run(server, tmp_path).status == "complete"
+
+
+def test_the_plan_is_shown_again_when_the_probe_finds_it_dearer(serve, tmp_path):
+    plans = []
+    run(serve(reasons="always"), tmp_path, on_plan=plans.append)
+    assert [plan.probed for plan in plans] == [False, True]
+    assert plans[1].usage.output_tokens > 3 * plans[0].usage.output_tokens
 
 
 def test_a_row_stays_text(serve, tmp_path):

@@ -204,7 +204,8 @@ def test_raising_a_cap_continues_the_path_and_pays_for_a_second_look(backend, tm
     first = run(backend, tmp_path, method="soft", max_queries=600)
     second = run(backend, tmp_path, method="soft", max_queries=3000)
     assert first.usage.queries < second.usage.queries == backend.queries <= 3000
-    assert (first.looks, second.looks, second.rows) == (1, 2, first.rows)
+    assert (first.looks, second.looks, second.rows.train) == (1, 2, first.rows.train)
+    assert second.rows.holdout > first.rows.holdout
     populations = [r.soft.points.tobytes() for r in backend.requests if r.members > 1]
     assert len(set(populations)) == len(populations)
     assert len(list(tmp_path.glob("*.safetensors"))) == 1

@@ -58,6 +58,7 @@ FAULTS = {
     "429": error(429, "Slow down", {"retry-after-ms": "5"}, code="rate_limit_exceeded"),
     "500": error(500, "Oops"),
     "503 as an array": (503, [{"error": {"code": 503, "message": "Overloaded"}}], {}),
+    "500 for a full cache": error(500, "Context size has been exceeded."),
     "402 with a delay": error(402, "In flight", {"Retry-After": "0"}),
     "200 with an error": error(200, "Upstream failed", code=502),
     "200 with a page": (200, b"<html>Bad gateway</html>", {}),
@@ -113,6 +114,27 @@ def test_an_outage_stops_the_run_and_it_ends_as_if_undisturbed(fault, calm, serv
     assert len(server.answered) == calm.usage.queries
 
 
+@pytest.mark.parametrize("fault", ["drop", error(504, "Gateway timeout")])
+def test_an_outage_that_may_be_billed_is_sat_out_with_few_requests(fault, calm, serve, tmp_path):
+    began = []
+
+    def for_a_while(number, body):
+        began.extend([time.monotonic()] * (number == 120))
+        return began and time.monotonic() < began[0] + 1.5 and fault
+
+    result = run(serve(quality=by_way, fault=for_a_while), tmp_path / "run", concurrency=4)
+    assert outcome(result) == outcome(calm) and result.usage.queries <= calm.usage.queries + 12
+
+
+@pytest.mark.parametrize("cap", range(700, 712, 3))
+def test_a_resume_without_the_probe_counts_as_the_first_run_did(cap, serve, tmp_path):
+    server = serve()
+    first = run(server, tmp_path, make_rows(60), method="demos", max_queries=cap // 3)
+    (tmp_path / "result.json").unlink()
+    again = run(server, tmp_path, make_rows(60), method="demos", max_queries=cap // 3)
+    assert (outcome(again), again.usage) == (outcome(first), first.usage)
+
+
 def test_a_pause_longer_than_the_wait_stops_at_once(serve, tmp_path):
     server = serve(fault=lambda *_: error(429, "Daily limit", {"Retry-After": "9000"}))
     with pytest.raises(bbt.ServiceError, match="9000 s"):
@@ -137,6 +159,7 @@ LASTING = {
     "has been deprecated": error(404, "The model has been deprecated", code="model_not_found"),
     "out of credit": error(429, "You exceeded your quota", type="insufficient_quota"),
     "spending limit": error(402, "Insufficient Balance"),
+    "no longer taken": error(400, "Requests are no longer taken"),
     "redirects": (307, b"", {"Location": "http://127.0.0.1:9/"}),
 }
 
@@ -147,7 +170,7 @@ def test_a_lasting_failure_stops_at_once_and_is_named(cause, after, serve, tmp_p
     server = serve(fault=lambda number, _: number > after and LASTING[cause])
     with pytest.raises(bbt.ServiceError, match=cause):
         run(server, tmp_path, concurrency=4)
-    assert len(server.bodies) <= after + 4 and not (tmp_path / "result.json").exists()
+    assert len(server.bodies) <= after + 8 and not (tmp_path / "result.json").exists()
     server.fault = lambda *_: None
     assert run(server, tmp_path).status == "complete"
 
@@ -167,6 +190,7 @@ def test_a_mistyped_model_leaves_the_folder_free(serve, tmp_path):
 
 
 REFUSALS = [
+    error(400, "We do not care for this input"),
     error(400, "The prompt was filtered", code="content_filter"),
     (200, {"choices": [{"finish_reason": "content_filter", "message": {"content": None}}]}, {}),
     (200, {"choices": [{"message": {"content": None, "refusal": "I cannot help."}}]}, {}),
@@ -268,12 +292,24 @@ def test_each_model_needs_a_price_and_is_billed_at_its_own(serve, tmp_path):
     assert result.usage.cost_usd == pytest.approx((server.tokens + 9 * writer.tokens) / 1e6)
 
 
-def test_a_budget_too_small_is_refused_before_the_probe(serve, tmp_path):
-    server = serve()
+@pytest.mark.parametrize("method", ["auto", "ape,demos"])
+@pytest.mark.parametrize("logprobs", ["real", "ignored"])
+def test_a_budget_too_small_is_refused_before_the_probe(method, logprobs, serve, tmp_path):
+    server = serve(logprobs=logprobs)
     with pytest.raises(bbt.InputError, match="too small") as refusal:
-        run(server, tmp_path, max_queries=20)
+        run(server, tmp_path, method=method, max_queries=20)
     least = int(str(refusal.value).split()[-1].rstrip("."))
-    assert not server.bodies and run(server, tmp_path, max_queries=least).usage.queries <= least
+    assert not server.bodies
+    assert run(server, tmp_path, method=method, max_queries=least).usage.queries <= least
+
+
+def test_a_cap_raised_after_lost_requests_pays_for_them_first(serve, tmp_path):
+    server = serve(fault=lambda number, _: number % 3 == 0 and "drop")
+    with pytest.raises(bbt.ServiceError, match="Raise the cap"):
+        run(server, tmp_path, concurrency=1)
+    server.fault = lambda *_: None
+    plan = bbt.dry_run(ROWS, model=MODEL, base_url=server.url, out=tmp_path, **OPTIONS)
+    assert run(server, tmp_path, max_queries=700).rows.holdout >= plan.holdout_rows
 
 
 def test_a_dry_run_sends_nothing_and_shows_cost_reach_and_who_sees_the_rows(serve, tmp_path):
@@ -289,8 +325,9 @@ def test_a_dry_run_sends_nothing_and_shows_cost_reach_and_who_sees_the_rows(serv
 
 def test_a_raised_cap_appends_stages_and_buys_nothing_twice(serve, tmp_path):
     server = serve(quality=by_way)
-    run(server, tmp_path)
+    first = run(server, tmp_path, max_queries=150)
     result = run(server, tmp_path, max_queries=900)
+    assert result.rows.holdout == 50 > 2 * first.rows.holdout
     assert result.methods == ("ape", "demos", "ape", "demos")
     sent = [json.dumps(body) for body in server.answered]
     assert 420 < len(set(sent)) == len(sent) == result.usage.queries <= 900

@@ -105,7 +105,13 @@ def describe_plan(plan: "Preview") -> str:
             "verbatim, and they can quote rows"
         )
     bill = _describe_bill(plan.usage, estimated=bool(plan.services))
-    return "\n".join([*lines, f"At most   {bill}"])
+    lines.append(f"At most   {bill}")
+    if not plan.probed:
+        lines.append(
+            "          A model that must reason takes many more tokens. The probe finds that out, "
+            "and the caps hold either way"
+        )
+    return "\n".join(lines)
 
 
 def describe_estimate(estimate: "Estimate") -> str:

@@ -58,4 +58,7 @@ def _automatic(
     # Calibration goes first, so that candidates are raced as they will be used.
     first: Chain = ("calibrate",) if probabilities else ()
     searches: list[Chain] = [("ape", "demos"), ("ape",)] if models.writer else [("demos",)]
-    return [first + search for search in searches] + [first] * probabilities
+    # A service may yet turn out to give text alone, and the least budget must hold then too.
+    facts = models.model.facts
+    doubtful = Capability.TOP_TOKENS in offered and facts.endpoint and facts.findings is None
+    return [first + search for search in searches] + [first] * (probabilities and not doubtful)

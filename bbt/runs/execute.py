@@ -21,7 +21,7 @@ from bbt.scoring.evaluator import Evaluator
 from bbt.scoring.metrics import find_metric
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway, open_gateway
-from bbt.service.ledger import Ledger
+from bbt.service.ledger import CapReached, Ledger
 from bbt.storage import digest, write_document
 
 log = logging.getLogger(__name__)
@@ -55,14 +55,19 @@ class Execution:
             for role, backend in models.by_role.items()
         }
         gateway = gateways["model"]
-        winner = self._search(gateway, gateways[models.writer] if models.writer else None)
-        result = self._result(winner, self._judge(winner, gateway), gateway)
+        ledger.start_search()
+        try:
+            winner = self._search(gateway, gateways[models.writer] if models.writer else None)
+            result = self._result(winner, self._judge(winner, gateway), gateway)
+        except CapReached:
+            self._record(lost=ledger.lost)
+            raise
         prints = tuple(sorted({fingerprint for _, fingerprint in gateway.served} - {""}))
         model = self._origin.model.model_copy(update={"fingerprints": prints})
         kept = self._task.baseline if result.verdict == "worse" else winner
         save_prompt(self._folder.path, kept, self._origin.model_copy(update={"model": model}))
         write_document(self._folder.path / RESULT_FILE, result)
-        self._record(finished=True)
+        self._record(lost=ledger.lost, finished=True)
         return result
 
     def _search(self, gateway: Gateway, proposer: Gateway | None) -> Prompt:

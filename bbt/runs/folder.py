@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import Field
 
 from bbt.data.split import Split
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.file import PROMPT_FILE
 from bbt.runs.plan import Plan
-from bbt.service.budget import Caps
+from bbt.service.budget import Caps, Usage
 from bbt.service.protocol import Facts
 from bbt.storage import Document, read_document, write_document
 
@@ -30,6 +31,7 @@ class Manifest(Document):
     plan: Plan
     split: Split
     looks: tuple[str, ...] = ()  # the winners that the held-out rows have judged
+    lost: Usage = Field(default_factory=Usage)  # billed without a reply, when the run last ended
     finished: bool = False
 
     @property
@@ -67,7 +69,7 @@ class RunFolder:
         write_document(self.path / MANIFEST_FILE, manifest)
 
     def clear(self) -> None:
-        """Forget a run that bought nothing, so that a corrected command can use the folder."""
+        """Forget a run that has not searched, so that a corrected command can use the folder."""
         for name in (JOURNAL_FILE, MANIFEST_FILE):
             (self.path / name).unlink(missing_ok=True)
 

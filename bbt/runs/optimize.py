@@ -73,7 +73,7 @@ def optimize(
         stack.enter_context(closing(ledger))
         if manifest.unprobed:
             manifest, revised = setup.probe(manifest, ledger)
-            if _outline(revised) != _outline(preview):
+            if _outline(revised) != _outline(preview) or _is_dearer(revised.usage, preview.usage):
                 show(revised)
             folder.write(manifest)
         execution = Execution(folder, manifest, setup.task, setup.options)
@@ -135,7 +135,8 @@ class _Setup:
             self._check_models(earlier)
         if earlier and not earlier.unprobed:
             self.models = self.models.knowing(earlier.facts, earlier.proposer)
-            planner, plan = Planner(self.task, self.options, self.models, caps), earlier.plan
+            planner = Planner(self.task, self.options, self.models, caps, earlier.lost)
+            plan = earlier.plan
             if caps != earlier.caps:
                 plan = planner.continued(plan, raised=caps.raises(earlier.caps))
             changes = {"caps": caps, "plan": plan, "finished": False, **self._facts()}
@@ -161,9 +162,15 @@ class _Setup:
             raise
         for backend in self.models.remote.values():
             log.info("Probed    %s: %s", backend.facts.name, backend.facts.engine)
-        planner = Planner(self.task, self.options, self.models, manifest.caps)
-        # Queries that the probe did not need are left as room for lost requests.
-        plan = planner.first(replace(ledger.asked, queries=manifest.plan.sunk.queries))
+        try:
+            planner = Planner(self.task, self.options, self.models, manifest.caps)
+            # Queries that the probe did not need are left as room for lost requests.
+            plan = planner.first(replace(ledger.asked, queries=manifest.plan.sunk.queries))
+        except InputError as error:
+            ledger.close()
+            self.folder.clear()
+            spent = f"The probe found this out in {ledger.spent.queries} queries."
+            raise InputError(f"{spent} {error}") from error
         manifest = manifest.model_copy(update={"plan": plan, **self._facts()})
         return manifest, self._preview(manifest, planner)
 
@@ -182,6 +189,7 @@ class _Setup:
                 for role, facts in (("model", manifest.facts), ("proposer", manifest.proposer))
                 if facts and facts.endpoint
             ),
+            probed=not manifest.unprobed,
             labels=self.task.baseline.verbalizer.labels,
             baseline=Scored.of(self.task.baseline),
             stages=plan.stages,
@@ -212,6 +220,10 @@ def _identity(facts: Facts) -> tuple[str, str]:
 
 def _outline(preview: Preview) -> list[object]:
     return [preview.holdout_rows, *((stage.method, stage.queries) for stage in preview.stages)]
+
+
+def _is_dearer(new: Bill, old: Bill) -> bool:
+    return new.input_tokens > 1.1 * old.input_tokens or new.output_tokens > 1.1 * old.output_tokens
 
 
 def _inputs(task: Task, options: Options, proposer: str | Backend | None) -> dict[str, str]:

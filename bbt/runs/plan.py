@@ -42,8 +42,12 @@ class Plan(Record):
 
 
 class Planner:
-    def __init__(self, task: Task, options: Options, models: Models, caps: Caps) -> None:
-        self._task, self._options, self._caps = task, options, caps
+    """`lost` is what earlier attempts cost without bringing a reply."""
+
+    def __init__(
+        self, task: Task, options: Options, models: Models, caps: Caps, lost: Usage | None = None
+    ) -> None:
+        self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
         self._methods = {name: make_method(name, options.settings) for name in METHODS}
         self._chains = allowed_chains(options, models)
         self._sizer = Sizer(task, self._methods, models, caps)
@@ -63,7 +67,7 @@ class Planner:
 
     def continued(self, old: Plan, *, raised: bool) -> Plan:
         """Give raised caps' room to the last search if it can go on, and else to new stages."""
-        if not self._fits(old):
+        if self._caps.passed(self._padded(old)):
             raise InputError(
                 "This run was planned under higher caps. Keep or raise them, or use a new --out."
             )
@@ -97,11 +101,20 @@ class Planner:
         sunk = sum(later, old.sunk + check + self._winners_verdict(old))
         stage = old.stages[at].model_copy(update={"queries": queries, "tokens": 0})
         stages = (*old.stages[:at], stage, *old.stages[at + 1 :])
-        return Plan(stages=stages, holdout_rows=old.holdout_rows, sunk=sunk)
+        return self._after(old, stages, queries, sunk)
 
     def _appended(self, old: Plan, chain: Chain, queries: int) -> Plan:
         stages, sunk = old.stages + self._stages(chain, queries), self._winners_verdict(old)
-        return Plan(stages=stages, holdout_rows=old.holdout_rows, sunk=old.sunk + sunk)
+        return self._after(old, stages, queries, old.sunk + sunk)
+
+    def _after(self, old: Plan, stages: tuple[Stage, ...], queries: int, sunk: Usage) -> Plan:
+        """The verdict grows with the search, or a small first cap would blunt it for good."""
+        budget = int(queries / (1 - _VERDICT_SHARE))
+        holdout = max(old.holdout_rows, self._holdout_rows(old.chain, budget))
+        if holdout > old.holdout_rows:
+            # A batch is stored whole, so the baseline may have to answer its old rows again.
+            sunk += self._sizer.call((), "holdout", old.holdout_rows)
+        return Plan(stages=stages, holdout_rows=holdout, sunk=sunk)
 
     def _largest(self, plan: Callable[[int], Plan], least: int) -> Plan:
         # Doubling first, so that only about as many rows are tokenized as will be used.
@@ -118,7 +131,7 @@ class Planner:
         return chosen.model_copy(update={"stages": stages})
 
     def _fits(self, plan: Plan) -> bool:
-        return not self._caps.passed(self._padded(plan))
+        return not self._caps.passed(self._padded(plan) + self._lost)
 
     def _padded(self, plan: Plan) -> Usage:
         usage = self.usage(plan)

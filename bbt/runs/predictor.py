@@ -6,6 +6,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,15 @@ from bbt.errors import InputError, ServiceError
 from bbt.prompts.file import Origin, load_prompt
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
+from bbt.prompts.verbalizer import unread
 from bbt.runs.models import Models
 from bbt.runs.options import Access, read_options
 from bbt.runs.reopen import reopen
 from bbt.runs.result import Bill, Estimate
-from bbt.scoring.evaluator import Evaluator, answered, request_for, unread
+from bbt.scoring.evaluator import Evaluator, answered, request_for
 from bbt.scoring.metrics import find_metric
 from bbt.service.budget import Caps, Usage
-from bbt.service.gateway import estimate, open_gateway
+from bbt.service.gateway import measure, open_gateway
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend
 from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS, is_other
@@ -125,13 +127,15 @@ class Predictor:
 
     def _checked_usage(self, inputs: Inputs) -> Usage:
         """Half a file's labels are of little use, so a cap that is too low is refused at once."""
-        backend, caps, usage = self._open(), self._caps, Usage()
+        backend, caps, usage, last = self._open(), self._caps, Usage(), Usage()
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
             rows = inputs[start : start + _ROWS_AT_ONCE]
-            usage += estimate(backend, request_for(self.prompt, rows))
+            sizes = measure(backend, request_for(self.prompt, rows))
+            usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=lambda u: u.tokens)
         if inputs and _is_unprobed(backend):
             usage = usage.times(1 + PROBE_QUERIES / len(inputs))
-        usage = caps.priced("model", usage)
+        # The last request must still find room for the most that it can cost.
+        usage = caps.priced("model", usage + replace(last, queries=0))
         if needed := caps.needed(usage):
             raise InputError(f"These {len(inputs):,} rows need {needed}. Nothing was sent.")
         return usage
@@ -154,7 +158,7 @@ class Predictor:
             if gateway.cut:
                 counts["cut"] += sum(t.fields in gateway.cut for t in self.prompt.render(rows))
             counts["refused"] += len(rows) - len(answered(scores))
-            counts["unread"] += sum(unread(scores))
+            counts["unread"] += int(unread(scores).sum())
             self._compare_served(gateway.served)
             yield scores
         for kind, notice in _NOTICES.items():
@@ -166,7 +170,8 @@ class Predictor:
             if self._backend is None:
                 self._backend = reopen(self.origin.model, self._model, self._access)
                 now, then = self._backend.facts, self.origin.model
-                if now.revision != then.revision:
+                # The same name at another address is checked by what it says that it is.
+                if now.revision != then.revision and not (now.endpoint and now.name == then.name):
                     self._say(
                         f"This prompt was tuned on {then.name} at revision {then.revision:.12}, "
                         f"but runs on {now.name} at {now.endpoint or now.revision[:12]}."

@@ -11,13 +11,14 @@ from bbt.service.remote import RemoteBackend
 
 
 def reopen(stored: ModelName, model: str | Backend | None, access: Access) -> Backend:
-    """A service of the run's name is spoken to as the run's probe found it must be."""
+    """The run's own service is spoken to as its probe found it must be. Another is probed."""
     backend = open_model(model or stored.name, access)
     if not isinstance(backend, RemoteBackend):
         return backend
     if stored.endpoint and isinstance(model, str | None):
         backend = _at_stored_address(backend, stored, access)
-    if isinstance(backend, RemoteBackend) and backend.facts.name == stored.name:
+    same = (backend.facts.name, backend.facts.endpoint) == (stored.name, stored.endpoint)
+    if same and isinstance(backend, RemoteBackend):
         return backend.knowing(stored.revision, stored.findings)
     return backend
 

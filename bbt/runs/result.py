@@ -113,6 +113,7 @@ class Preview(Record):
     model: str
     engine: str
     services: tuple[Service, ...]
+    probed: bool  # whether the estimates rest on the services' own counts
     labels: tuple[Label, ...]
     baseline: Scored
     stages: tuple[Stage, ...]

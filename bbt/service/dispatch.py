@@ -113,6 +113,8 @@ class Dispatcher:
         """The one retry loop."""
         failures: list[Transient] = []
         since = 0.0
+        # Billed failures with no success of any call between them are one outage, and count once.
+        spells: set[int] = set()
 
         def attempt() -> Reply:
             nonlocal since
@@ -121,7 +123,8 @@ class Dispatcher:
             except Transient as failure:
                 since = since or time.monotonic()
                 failures.append(failure)
-                self._give_up_if_due(call, failures, since)
+                spells.update([self._throttle.successes] * failure.may_be_billed)
+                self._give_up_if_due(call, failures, len(spells), since)
                 raise
 
         def delay(state: RetryCallState) -> float:
@@ -134,12 +137,14 @@ class Dispatcher:
 
         return Retrying(sleep=sleep, wait=delay, retry=retry_if_exception_type(Transient))(attempt)
 
-    def _give_up_if_due(self, call: Call, failures: list[Transient], since: float) -> None:
+    def _give_up_if_due(
+        self, call: Call, failures: list[Transient], spells: int, since: float
+    ) -> None:
         last = failures[-1]
         if call.trial and sum(f.kind == "broken" for f in failures) >= _MOST_TRIAL_FAILURES:
             raise Rejected(str(last), 500, str(last)) from last
         left = self._throttle.time_left(last, since)
-        if sum(f.usage != Usage() for f in failures) >= _MOST_BILLED_FAILURES:
+        if spells >= _MOST_BILLED_FAILURES:
             reason = f"One request failed {len(failures)} times, and such failures may be billed."
         elif left <= 0:
             reason = f"Gave up after {time.monotonic() - since:.0f} s; --max-wait sets how long."

@@ -83,7 +83,7 @@ def measure(backend: Backend, request: ScoreRequest | GenerateRequest) -> Sizes:
 
 
 def estimate(backend: Backend, request: ScoreRequest | GenerateRequest) -> Usage:
-    return _usage(measure(backend, request), getattr(request, "members", 1))
+    return measure(backend, request).usage(getattr(request, "members", 1))
 
 
 def run_probe(
@@ -187,17 +187,12 @@ class _BatchGateway(Gateway):
         key = _key(facts, request) if self.ledger.replays else ""
         reply = self.ledger.recall(self._role, key)
         if reply is None:
-            most = _usage(sizes, members)
+            most = sizes.usage(members)
             with self.ledger.attempt(self._role, key, most, remote=bool(facts.endpoint)) as attempt:
                 reply, attempt.usage = buy(most)
                 attempt.reply = reply
         self._report()
         return reply
-
-
-def _usage(sizes: Sizes, members: int) -> Usage:
-    queries = members * len(sizes.tokens)
-    return Usage(queries, members * int(sizes.tokens.sum()), queries * sizes.output_tokens)
 
 
 def _as_written(request: ScoreRequest) -> GenerateRequest:

@@ -61,10 +61,11 @@ class Journal:
     def seconds(self) -> float:
         return time.perf_counter() - self._started
 
-    def usage(self) -> dict[Role, Usage]:
-        """The total of all attempts, answered or not."""
+    def usage(self, *, lost: bool = False) -> dict[Role, Usage]:
+        """The total of all attempts, or of those that got no reply."""
         sums = ", ".join(f"sum({count})" for count in _COUNTS)
-        totals = self._db.execute(f"SELECT role, {sums} FROM attempts GROUP BY role")
+        which = "WHERE id NOT IN (SELECT attempt FROM entries WHERE attempt NOT NULL)" * lost
+        totals = self._db.execute(f"SELECT role, {sums} FROM attempts {which} GROUP BY role")
         return {role: Usage(*counts) for role, *counts in totals}
 
     def attempt(self, role: Role, remote: bool, most: Usage) -> int | None:

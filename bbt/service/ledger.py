@@ -55,6 +55,16 @@ class Ledger:
     def seconds(self) -> float:
         return self._journal.seconds if self._journal else 0.0
 
+    @property
+    def lost(self) -> Usage:
+        """The part of the bill that bought no reply."""
+        with self._lock:
+            return self._total(self._journal.usage(lost=True) if self._journal else {})
+
+    def start_search(self) -> None:
+        """A resume skips the probe, so a search must count even a request that the probe made."""
+        self._seen.clear()
+
     def close(self) -> None:
         with self._lock:
             if self._journal:

@@ -1,7 +1,7 @@
 """What a backend is. Methods know a model through this and nothing else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -10,6 +10,7 @@ from pydantic import JsonValue
 from bbt.arrays import Floats, Ints
 from bbt.prompts.soft import Population, SoftPrompt
 from bbt.prompts.template import Rendered
+from bbt.service.budget import Usage
 from bbt.storage import Record
 
 
@@ -85,6 +86,11 @@ class Sizes:
     tokens: Ints
     cut: tuple[bool, ...]
     output_tokens: int = 0  # of each query
+    reserved: Usage = field(default_factory=Usage)  # by a service's largest query, while in flight
+
+    def usage(self, members: int = 1) -> Usage:
+        queries = members * len(self.tokens)
+        return Usage(queries, members * int(self.tokens.sum()), queries * self.output_tokens)
 
 
 @dataclass(frozen=True)

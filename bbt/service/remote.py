@@ -77,6 +77,10 @@ class Transient(Failure):
         super().__init__(message, usage)
         self.kind, self.wait = kind, wait
 
+    @property
+    def may_be_billed(self) -> bool:
+        return self.usage != Usage()
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:

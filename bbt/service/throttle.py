@@ -15,6 +15,7 @@ DEFAULT_MAX_WAIT = 300.0
 # An address that has never answered is more often mistyped than down.
 _FIRST_CONTACT_WAIT = 4.0
 _SECONDS_BETWEEN_NOTICES = 30
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
 
 
 class Stopped(Exception):
@@ -22,7 +23,10 @@ class Stopped(Exception):
 
 
 class Throttle:
-    """Calls in flight rise by one a round of successes, and halve when the service is busy."""
+    """Calls in flight rise by one a round of successes, and halve when the service is busy.
+
+    While only failures that may be billed come back, single calls go at growing intervals.
+    """
 
     def __init__(self, concurrency: int | None = None, max_wait: float | None = None) -> None:
         self.concurrency = concurrency or DEFAULT_CONCURRENCY
@@ -31,6 +35,8 @@ class Throttle:
         self._limit, self._in_flight = float(self.concurrency), 0
         self._paused_until = self._last_cut = self._last_success = self._slowest = 0.0
         self._last_notice = -float("inf")
+        self._dear_pause = 0.0
+        self.successes = 0
 
     @contextmanager
     def slot(self, stop: threading.Event) -> Iterator[None]:
@@ -51,7 +57,8 @@ class Throttle:
             raise
         else:
             with self._changed:
-                self._last_success = time.monotonic()
+                self._last_success, self._dear_pause = time.monotonic(), 0.0
+                self.successes += 1
                 self._slowest = max(self._slowest, self._last_success - started)
                 self._limit = min(self.concurrency, self._limit + 1 / self._limit)
         finally:
@@ -67,7 +74,8 @@ class Throttle:
     def time_left(self, failure: Transient, failing_since: float) -> float:
         """How much longer a failing call is tried. While others succeed, there is no outage."""
         patience = self._patience
-        if self._max_wait is None and not self._last_success and failure.kind == "unreachable":
+        doubtful = failure.kind == "unreachable" or failure.may_be_billed
+        if self._max_wait is None and not self._last_success and doubtful:
             patience = _FIRST_CONTACT_WAIT
         return max(failing_since, self._last_success) + patience - time.monotonic()
 
@@ -79,10 +87,19 @@ class Throttle:
         with self._changed:
             now = time.monotonic()
             # Calls that left before the last cut tell nothing new.
-            if failure.kind != "broken" and started > self._last_cut:
+            if (failure.kind != "broken" or failure.may_be_billed) and started > self._last_cut:
                 self._limit, self._last_cut = max(1.0, self._limit / 2), now
+                if failure.may_be_billed:
+                    self._pause_for_outage(now)
             if failure.wait and failure.wait <= self._patience:
                 self._paused_until = max(self._paused_until, now + failure.wait)
             if now - self._last_notice > _SECONDS_BETWEEN_NOTICES:
                 self._last_notice = now
                 log.warning("%s Trying again.", failure)
+
+    def _pause_for_outage(self, now: float) -> None:
+        """The first failure after a success may be a single one, and costs no pause."""
+        if self._dear_pause:
+            pause = min(self._dear_pause, self._patience / 4)
+            self._limit, self._paused_until = 1.0, max(self._paused_until, now + pause)
+        self._dear_pause = min(_LONGEST_PAUSE, max(_FIRST_PAUSE, 2 * self._dear_pause))

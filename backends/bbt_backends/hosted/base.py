@@ -1,9 +1,12 @@
 """What the hosted backends share: sending, counting tokens, and rows that do not go through."""
 
+import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 from pydantic import Field, ValidationError
@@ -12,10 +15,21 @@ from bbt.errors import InputError, explain
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
 from bbt.service.protocol import Capability, Facts
-from bbt.service.remote import MODEL_SEPARATOR, Ask, Call, Failure, RemoteBackend, Reply, Transient
-from bbt.storage import Record
+from bbt.service.remote import (
+    MODEL_SEPARATOR,
+    Ask,
+    Call,
+    Failure,
+    Rejected,
+    RemoteBackend,
+    Reply,
+    Transient,
+)
+from bbt.storage import Record, digest
 from bbt_backends.hosted.connection import Connection
 from bbt_backends.hosted.failures import read_response
+
+log = logging.getLogger(__name__)
 
 # A chat template's marks around one message: as planned for, and at most.
 _TOKENS_A_MESSAGE, _MOST_A_MESSAGE = 5, 12
@@ -30,8 +44,11 @@ class Counting(Record):
 
     overhead: int = Field(24, ge=0)
     tokens_a_byte: float = Field(0.3, gt=0)
+    reports_usage: bool = True
 
     def expected(self, parts: Sequence[str]) -> int:
+        if not self.reports_usage:
+            return self.most(parts, 0).input_tokens
         tokens = self.overhead + _TOKENS_A_MESSAGE * len(parts) + self.tokens_a_byte * _size(parts)
         return math.ceil(_MARGIN * tokens)
 
@@ -49,6 +66,8 @@ class Counting(Record):
         def text_tokens(parts: Sequence[str], tokens: int) -> int:
             return tokens - _TOKENS_A_MESSAGE * len(parts)
 
+        if short[1] == self.most(short[0], 0).input_tokens:
+            return self.model_copy(update={"reports_usage": False})
         overhead = max(0, text_tokens(*short) - _size(short[0]) // 4)
         rates = [(text_tokens(*row) - overhead) / _size(row[0]) for row in rows]
         rate = min(1.0, max(0.25, *rates)) if rates else self.tokens_a_byte
@@ -113,7 +132,7 @@ class HostedBackend(RemoteBackend, Generic[F]):
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             cause = str(error) if type(error) is ValueError else "it has another form"
             message = f"{self.connection.host} sent a reply that holds no answer: {cause[:80]}."
-            billed = usage if body.get("usage") else Usage()
+            billed = usage if body.get("usage") or not self.findings.reports_usage else Usage()
             raise Transient(message, "broken", usage=billed) from error
         model, fingerprint = (str(body.get(key) or "") for key in ("model", "system_fingerprint"))
         return Reply(content, usage, "refused" if content is None else None, model, fingerprint)
@@ -123,7 +142,7 @@ class HostedBackend(RemoteBackend, Generic[F]):
     ) -> tuple[Reply, Rendered]:
         """Ask, with less until it goes through. Returns the reply and the text that got it."""
         while True:
-            reply = ask(call_for(text))
+            reply = self._row_reply(ask, text, call_for)
             if reply.problem and text.shown:
                 # A filter may object to any one of them, so halving could take many tries.
                 text = text.fewer_shown(len(text.shown) // 2 if reply.problem == "too_long" else 0)
@@ -137,12 +156,30 @@ class HostedBackend(RemoteBackend, Generic[F]):
                     "Give the server a larger context, or shorten the prompt."
                 )
 
+    def _row_reply(self, ask: Ask, text: Rendered, call_for: Callable[[Rendered], Call]) -> Reply:
+        """A rejection is the row's own if the same request goes through without its text."""
+        try:
+            return ask(call_for(text))
+        except Rejected as rejection:
+            if not self._probed or rejection.status not in (400, 422):
+                raise
+            # A sample of its own, since a stored success says nothing of the service as it is now.
+            sample = int(digest(call_for(text).body)[:8], 16)
+            ask(replace(call_for(text.fewer_shown(0).cut(1)), sample=sample))
+            _warn_once(f"{rejection} Rows that get this answer count as refused.")
+            return Reply(problem="refused")
+
     @abstractmethod
     def _describe(self) -> tuple[tuple[Capability, ...], str]: ...
 
     @abstractmethod
     def _parse(self, call: Call, body: dict[str, Any]) -> Any:
         """The content to store, or None for a refusal."""
+
+
+@lru_cache(maxsize=16)
+def _warn_once(notice: str) -> None:
+    log.warning("%s", notice)
 
 
 def _size(parts: Sequence[str]) -> int:

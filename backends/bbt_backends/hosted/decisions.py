@@ -54,7 +54,8 @@ class DecisionsBackend(HostedBackend[Counting]):
                 f"{len(request.answers)}. Use an openai: model."
             )
         tokens = [self.findings.expected(_parts(text, request.answers)) for text in request.texts]
-        return Sizes(np.array(tokens, np.int64), (False,) * len(tokens), 1)
+        largest = self._call(request.texts[np.argmax(tokens)], request.answers)
+        return Sizes(np.array(tokens, np.int64), (False,) * len(tokens), 1, largest.most)
 
     def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading:
         reply, sent = self.fitting(ask, text, lambda shown: self._call(shown, request.answers))

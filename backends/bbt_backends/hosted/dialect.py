@@ -106,7 +106,9 @@ class Dialect(Counting):
         else:
             parts = self.parts(text, answers)
             body["prompt"] = parts[0]
-        return Call(self.route, body, self.most(parts, limit), sample)
+        # The probe has seen longer answers than the limit, if the service ignores it.
+        most = max(limit, self.output_tokens if answers else 0)
+        return Call(self.route, body, self.most(parts, most), sample)
 
     def _is_fitted(self, answers: tuple[str, ...]) -> bool:
         return set(answers) == set(self.answers)

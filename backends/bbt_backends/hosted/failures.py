@@ -16,8 +16,11 @@ _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance|billing_not_active|(usage|spend)_limit_(exceeded|reached)"
 )
 _FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged")
+# llama-server's slots share one cache, and all of them fail when it is full.
+_CACHE_FULL = "context size has been exceeded"
 _TOO_LONG = re.compile(
-    r"context[_ ](length|size|window)|(prompt|input) is too long|`inputs` (tokens|must have less)"
+    r"context[_ ](length|size|window)|(prompt|input) is too long|maximum model length"
+    r"|`inputs` (tokens|must have less)"
 )
 _BUSY = (429, 503, 529)
 # A gateway gave up on the model, which may have answered and been billed all the same.
@@ -44,6 +47,8 @@ def read_response(response: httpx2.Response, connection: Connection) -> dict[str
         raise Failure(f"{message} The account is out of credit or over its spending limit.")
     if status in (200, 400, 403) and _FILTERED.search(words):
         return Reply(problem="refused")
+    if status == 500 and _CACHE_FULL in words:
+        raise Transient(message, "busy")
     if status == 413 or (status in (200, 400, 422, 500) and _TOO_LONG.search(words)):
         return Reply(problem="too_long")
     if status in (401, 403) or "invalid_api_key" in words:

@@ -42,7 +42,11 @@ class OpenAIBackend(HostedBackend[Dialect]):
         else:
             output = dialect.output_tokens
         tokens = [prompts * dialect.expected(dialect.parts(t, answers)) for t in request.texts]
-        return Sizes(np.array(tokens, np.int64), (False,) * len(tokens), output)
+        sizes = Sizes(np.array(tokens, np.int64), (False,) * len(tokens), output)
+        if isinstance(request, GenerateRequest) or not tokens:
+            return sizes
+        largest = dialect.scoring_call(self.model, request.texts[sizes.tokens.argmax()], request)
+        return replace(sizes, reserved=largest.most)
 
     def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading:
         dialect = self.findings

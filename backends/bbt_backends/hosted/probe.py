@@ -33,9 +33,13 @@ TOKENIZE = "/tokenize"
 # An open question, so that even a confident model lists several candidates.
 _GREETING = Rendered("Reply briefly.", ("", "Name an animal.", "\n"))
 _PANGRAM = "The quick brown fox jumps over the"
-_BEGUN = Rendered("Reply briefly.", ("", f"Repeat this: {_PANGRAM} lazy dog.", f"\n{_PANGRAM} "))
+# A new reply would not open with the same words as this begun one.
+_LEAD = f"Very well then: {_PANGRAM}"
+_BEGUN = Rendered("Reply briefly.", ("", f"Repeat this: {_PANGRAM} lazy dog.", f"\n{_LEAD} "))
 _QUIETERS: tuple[Quiet, ...] = ("effort", "thinking", "template")
 _THINKING_ROOM, _WORDY_ROOM = 2048, 256
+# Tokens for a space, a quote mark or asterisks before an answer.
+_OPENING_ROOM = 2
 _WIDE_TOP, _MOST_IDS, _MOST_ECHOED = 100, 256, 12
 
 
@@ -148,9 +152,7 @@ class Probe:
         for form in forms:
             dialect = self._dialect.but(prefill=form)
             reply = self._try(dialect.writing_call(self._model, _BEGUN, 3, 0, 0))
-            # A new reply could not get as far as this word within the limit.
-            written = reply["text"] if reply and dialect.least_output <= 4 else ""
-            if written.removeprefix(_PANGRAM).lstrip().startswith("laz"):
+            if reply and reply["text"].removeprefix(_LEAD).lstrip().startswith("laz"):
                 self._dialect = dialect
                 return
 
@@ -231,15 +233,21 @@ class Probe:
 
     def _tighten(self, trial: _Trial, sample: ScoreRequest) -> None:
         """With a begun answer and a long list, its first tokens say all. Buy no more."""
-        dialect, room = self._dialect, telling_length(sample.answers)
+        dialect, room = self._dialect, _OPENING_ROOM + telling_length(sample.answers)
         begun = dialect.lead(sample.texts[0]) or not dialect.chat
-        if not begun or dialect.top < 20 or room >= dialect.room_for(sample) or not trial.replies:
+        if not (begun and dialect.top and trial.replies) or room >= dialect.room_for(sample):
             return
-        starts = (reply.content["steps"][:room] for reply in trial.replies)
-        if all(np.ptp(read_scores("", steps, sample.answers)) for steps in starts):
+
+        def is_enough(reply: Completion) -> bool:
+            short, whole = (
+                read_scores("", reply["steps"][:n], sample.answers) for n in (room, None)
+            )
+            return _listed(reply) >= 20 and bool(np.ptp(short) and short.argmax() == whole.argmax())
+
+        if all(is_enough(reply.content) for reply in trial.replies):
             tight = dialect.but(room=room, output_tokens=max(room, dialect.least_output))
             reply = self._try(tight.scoring_call(self._model, sample.texts[0], sample))
-            if reply and reply["steps"]:
+            if reply and 0 < len(reply["steps"]) <= tight.output_tokens:
                 self._dialect = tight
 
     def _echo_works(self, sample: ScoreRequest) -> bool:
