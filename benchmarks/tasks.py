@@ -15,3 +15,13 @@ TASKS: dict[str, dict[str, Any]] = {
         "label_words": {"Abbreviation": ["Expression"]},
     },
 }
+
+# The prompt that a user of a chat model might start from. The template is bbt's default.
+ONE_LINERS = {
+    "sst2": "Classify the review as negative or positive.",
+    "agnews": "Classify the news as World, Sports, Business or Tech.",
+    "trec": (
+        "Classify the question as Abbreviation, Description, Entity, Human, Location or Number."
+    ),
+    "banking77": "Classify the customer's message by its intent.",
+}

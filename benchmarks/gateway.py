@@ -1,0 +1,96 @@
+"""What bbt itself adds to a service's time, through the library and the command line.
+
+    python benchmarks/gateway.py DATA
+
+The service is on loopback, in another process, and gives one fixed reply after `--latency`.
+The bare client posts the same number of requests with as many threads, and reads no reply.
+"""
+
+import argparse
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from multiprocessing import Process
+from pathlib import Path
+
+import httpx2
+
+import bbt
+from tasks import ONE_LINERS
+
+TASK, CONCURRENCY, QUERIES = "agnews", 16, 3000
+_TOP = [
+    {"token": token, "logprob": -0.7 * rank}
+    for rank, token in enumerate(["World", "Sports", "Business", "Tech", "The"], 1)
+]
+_CHOICE = {
+    "message": {"role": "assistant", "content": "World"},
+    "logprobs": {"content": [{**_TOP[0], "top_logprobs": _TOP}]},
+}
+REPLY = json.dumps({"choices": [_CHOICE], "usage": {"prompt_tokens": 99, "completion_tokens": 1}})
+
+
+def serve(listener: socket.socket, latency: float) -> None:
+    async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(asyncio.IncompleteReadError, ConnectionError):
+            while head := (await reader.readuntil(b"\r\n\r\n")).lower():
+                await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
+                await asyncio.sleep(latency)
+                writer.write(
+                    f"HTTP/1.1 200 OK\r\nContent-Length: {len(REPLY)}\r\n\r\n{REPLY}".encode()
+                )
+
+    async def run() -> None:
+        await (await asyncio.start_server(talk, sock=listener)).serve_forever()
+
+    asyncio.run(run())
+
+
+def bare(url: str, requests: int) -> None:
+    body = {"messages": [{"role": "user", "content": "word " * 60}]}
+    with httpx2.Client() as client, ThreadPoolExecutor(CONCURRENCY) as pool:
+        list(pool.map(lambda _: client.post(url, json=body), range(requests)))
+
+
+def report(data: Path, url: str, folder: Path) -> None:
+    def show(name: str, queries: int, start: float) -> None:
+        seconds = time.perf_counter() - start
+        print(f"| {name} | {queries:,} | {seconds:.2f} | {queries / seconds:,.0f} |", flush=True)
+
+    test, one, run = data / "test.jsonl", folder / "one.jsonl", folder / "run"
+    one.write_text(test.read_text("utf-8").partition("\n")[0], "utf-8")
+    optimize = partial(bbt.optimize, model="openai:fixed", base_url=url, max_queries=QUERIES)
+    print("| Path | Queries | Seconds | Queries a second |\n|---|---|---|---|")
+    start = time.perf_counter()
+    bare(url, QUERIES)
+    show("Bare httpx2 client", QUERIES, start)
+    start = time.perf_counter()
+    result = optimize(data / "train.jsonl", out=run, instruction=ONE_LINERS[TASK])
+    show("`bbt.optimize`", result.usage.queries, start)
+    start = time.perf_counter()
+    show("`Predictor.predict`", len(bbt.load(run).predict(test)), start)
+    for rows in (test, one):
+        start = time.perf_counter()
+        lines = subprocess.check_output([sys.executable, "-m", "bbt", "predict", run, rows])
+        show("`bbt predict`", lines.count(b"\n"), start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--latency", type=float, default=0.0, help="seconds")
+    args = parser.parse_args()
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as out:
+        Process(target=serve, args=(listener, args.latency), daemon=True).start()
+        report(args.data / TASK, f"http://127.0.0.1:{listener.getsockname()[1]}/v1", Path(out))
+
+
+if __name__ == "__main__":
+    main()
