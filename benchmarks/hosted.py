@@ -1,6 +1,6 @@
 """A search through an OpenAI-compatible server, against a one-line instruction.
 
-    python tests/llama.py HuggingFaceTB/SmolLM2-360M-Instruct --port 8080 &
+    python tests/llama.py HuggingFaceTB/SmolLM2-135M-Instruct --port 8080 &
     python benchmarks/hosted.py DATA --base-url http://127.0.0.1:8080/v1
 
 The verdict is on held-out rows of the training file. Resumable.
