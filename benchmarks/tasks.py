@@ -23,5 +23,4 @@ ONE_LINERS = {
     "trec": (
         "Classify the question as Abbreviation, Description, Entity, Human, Location or Number."
     ),
-    "banking77": "Classify the customer's message by its intent.",
 }
