@@ -1,10 +1,13 @@
 """A scripted model, for faults and for tests that need many runs."""
 
 import hashlib
+import re
 import zlib
 
 import numpy as np
 
+from bbt.prompts.listing import Replies
+from bbt.prompts.verbalizer import log_softmax
 from bbt.service.protocol import Capability, Facts, Generation, Sizes
 
 WIDTH, LAYERS = 8, 3
@@ -117,3 +120,53 @@ class InstructedBackend(ScriptedBackend):
         self.written += request.texts
         sizes = enumerate(self.measure(request).tokens.tolist(), request.seed)
         return [Generation(self.write(seed), tokens, 8) for seed, tokens in sizes]
+
+
+def name_of(number):
+    return " " + "".join("abcdefghij"[int(digit)] for digit in f"{number:03}")
+
+
+class ListingBackend(InstructedBackend):
+    """A masked model of 120 tokens. Ten speak for each class, as loudly as `strength(template)`.
+
+    The answers carry `signal` and a bias. Each template errs on rows of its own.
+    """
+
+    NAMES = np.array([*map(name_of, range(120))], object)
+
+    def __init__(self, strength=lambda text: 0.5, signal=0.3, top=120, writes=False, **traits):
+        super().__init__(infills=True, top_tokens=top, **traits)
+        self.strength, self.signal, self.passes = strength, signal, 1
+        offered = {*self.facts.capabilities, Capability.TOP_TOKENS}
+        offered -= set() if writes else {Capability.GENERATION}
+        self.facts = self.facts.model_copy(update={"capabilities": tuple(sorted(offered))})
+
+    def measure(self, request):
+        sizes = super().measure(request)
+        passes = 1 if getattr(request, "top_only", True) else self.passes
+        return Sizes(sizes.tokens * passes, sizes.cut, sizes.output_tokens)
+
+    def score(self, request, on_done=None):
+        return self.list_top(request).scores[None]
+
+    def list_top(self, request, on_done=None):
+        self.before_score(request)
+        self.requests.append(request)
+        count, scores, logits = len(request.answers), [], []
+        for text in request.texts:
+            frame = "_".join(text.before[::2] + text.after[::2])
+            drawn = noise(f"{frame} {text.row}", 120 + count)
+            kind = re.search(r"^row.* kind (\d+)$", " ".join(text.row))
+            right = int(kind[1]) if kind else -1
+            own = np.arange(120) // 10 == right
+            logits.append(drawn[:120] + self.strength(frame) * own)
+            words = [
+                self.signal * (i == right) + self.bias * (i == 0) + drawn[120 + i]
+                if f" {word}" not in self.NAMES
+                else logits[-1][list(self.NAMES).index(f" {word}")]
+                for i, word in enumerate(request.answers)
+            ]
+            scores.append(np.array(words) * (not request.top_only))
+        logprobs = log_softmax(np.array(logits))
+        order = np.argsort(-logprobs, axis=1)[:, : request.top]
+        return Replies(np.array(scores), self.NAMES[order], np.take_along_axis(logprobs, order, 1))

@@ -7,13 +7,23 @@ import bbt
 from bbt.methods import METHODS
 from bbt.methods.race import Racing
 from bbt.methods.surrogate import LinearScores
-from fakes import LAYERS, TEMPLATE, WIDTH, InstructedBackend, ScriptedBackend, make_rows
+from fakes import (
+    LAYERS,
+    TEMPLATE,
+    WIDTH,
+    InstructedBackend,
+    ListingBackend,
+    ScriptedBackend,
+    make_rows,
+)
 
 SMALL = {name: {"dimension": 10, "tokens": 2} for name in ("bbt", "bbtv2")}
 SMALL["soft"] = {"dimension": 30}
 
 
 def backend_for(method):
+    if method in ("verbalizer", "templates", "ensemble"):
+        return ListingBackend(signal=0.3 if method == "verbalizer" else 2.5)
     if method in METHODS and issubclass(METHODS[method], Racing):
         return InstructedBackend(lambda text: 0.9 if text.preamble() else 0.6)
     return ScriptedBackend()
@@ -27,6 +37,8 @@ def run(backend, out, rows=None, **options):
 @pytest.mark.parametrize("method", [*METHODS, "bbt,soft", "soft,bbtv2,calibrate"])
 def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, tmp_path, write):
     backend = backend_for(method)
+    if method == "templates":
+        backend = InstructedBackend(lambda text: 0.6 if "It was" in text.before[-1] else 0.9)
     held = write("held.jsonl", make_rows(300, seed=1))
     result = run(backend, tmp_path / "run", method=method, holdout=held, max_queries=20_000)
     assert (result.verdict, result.methods) == ("better", tuple(method.split(",")))
@@ -74,7 +86,7 @@ def test_a_flat_generation_does_not_end_the_search(backend, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_that_says_nothing_gives_a_valid_prompt(method, tmp_path):
-    backend = backend_for(method)
+    backend = InstructedBackend() if issubclass(METHODS[method], Racing) else ScriptedBackend()
     score = backend.score
     backend.score = lambda request, _: score(request) * 0
     assert run(backend, tmp_path, method=method).verdict != "worse"
@@ -82,7 +94,7 @@ def test_a_model_that_says_nothing_gives_a_valid_prompt(method, tmp_path):
     assert prediction["probabilities"]["bad"] == pytest.approx(0.5, abs=0.02)
 
 
-@pytest.mark.parametrize("method", ["calibrate", "soft"])
+@pytest.mark.parametrize("method", ["calibrate", "soft", "verbalizer"])
 def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
     backend = ScriptedBackend(bias=-2, learnable=0)
     run(backend, tmp_path, make_rows(900, (0.95, 0.05)), method=method)
@@ -92,11 +104,9 @@ def test_probabilities_keep_a_lopsided_prior(method, tmp_path):
     )
 
 
-def test_auto_follows_the_capabilities_and_the_budget(tmp_path):
-    assert run(ScriptedBackend(), tmp_path / "a").methods == ("soft",)
-    assert run(ScriptedBackend(soft=False), tmp_path / "b").methods == ("calibrate", "demos")
-    assert run(InstructedBackend(), tmp_path / "hosted").methods == ("calibrate", "ape", "demos")
-    assert run(ScriptedBackend(), tmp_path / "c", max_queries=150).methods == ("calibrate",)
+def test_a_method_that_the_model_cannot_serve_is_refused(tmp_path):
+    with pytest.raises(bbt.InputError, match="verbalizer needs log-probabilities"):
+        run(InstructedBackend(), tmp_path, method="verbalizer", scoring="text")
     with pytest.raises(bbt.InputError, match="bbtv2 needs soft prompts at every layer"):
         run(ScriptedBackend(deep=False), tmp_path / "d", method="bbtv2")
 

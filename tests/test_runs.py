@@ -212,8 +212,12 @@ def test_raising_a_cap_continues_the_path_and_pays_for_a_second_look(backend, tm
 
 
 def test_a_raised_cap_lets_auto_add_the_search_that_it_could_not_afford(backend, tmp_path):
-    assert run(backend, tmp_path, max_queries=60).methods == ("calibrate",)
-    assert run(backend, tmp_path, max_queries=3000).methods == ("calibrate", "soft")
+    assert run(backend, tmp_path, max_queries=25).methods == ("calibrate",)
+    assert run(backend, tmp_path, max_queries=600).methods[:3] == (
+        "calibrate",
+        "verbalizer",
+        "templates",
+    )
 
 
 @pytest.mark.parametrize("method", ["soft", "bbt"])
@@ -248,7 +252,8 @@ def test_a_winner_that_is_worse_leaves_the_baseline(tmp_path, write):
     flipped = [
         {**r, "label": "good" if r["label"] == "bad" else "bad"} for r in make_rows(200, seed=1)
     ]
-    result = run(ScriptedBackend(), tmp_path / "run", holdout=write("held.csv", flipped))
+    held = write("held.csv", flipped)
+    result = run(ScriptedBackend(), tmp_path / "run", method="soft", holdout=held)
     kept = bbt.load(tmp_path / "run").prompt
     assert result.verdict == "worse" and result.best.soft_vectors
     assert kept.soft is None and kept.verbalizer.calibration is None

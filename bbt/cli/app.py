@@ -65,7 +65,11 @@ def optimize(
     ] = None,
     method: Annotated[
         str | None,
-        _option("NAMES", "auto, none, or a chain of calibrate, ape, demos, soft, bbt, bbtv2."),
+        _option(
+            "NAMES",
+            "auto, none, or a chain of calibrate, verbalizer, templates, ape, demos, ensemble, "
+            "soft, bbt, bbtv2.",
+        ),
     ] = None,
     assignments: Annotated[
         list[str] | None, _option("METHOD.KEY=VALUE", "A method's setting.", "--set")

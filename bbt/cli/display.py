@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from bbt.runs.result import Bill, Estimate, Preview, Probed, Result
 
 _SECONDS_BETWEEN_LINES = 30
+_SHOWN_LABELS = 8
 
 
 def say(text: str) -> None:
@@ -163,16 +164,43 @@ def describe_result(result: "Result", out: Path) -> str:
             f"No label could be read in {result.baseline.unread:,} of the baseline's replies and "
             f"{result.best.unread:,} of the winner's. Those rows got a guess."
         )
+    lines += _describe_stages(result) * (len(result.stages) > 1)
     if result.verdict != "worse":
         lines += _describe_changes(result)
+    each = result.prediction
+    cost = f", ${1000 * each.cost_usd:,.4f} a thousand" if each.cost_usd else ""
+    queries = "1 query" if each.queries == 1 else f"{each.queries} queries"
+    lines.append(f"A prediction takes {queries} and about {each.tokens:,} tokens{cost}.")
     lines.append(f"Spent {_describe_bill(result.usage)} in {result.seconds.search:,.1f} s.")
     return "\n".join([*lines, f"Next: bbt predict {shlex.quote(str(out))} DATA"])
 
 
+def _describe_stages(result: "Result") -> list[str]:
+    lines = [f"Stages, with their gains in {result.metric} and log loss on the selection rows:"]
+    for stage in result.stages:
+        gain = f"{stage.gain:+.3f} {stage.log_loss_gain:+.3f}" if stage.rows else ""
+        idle = stage.outcome == "skipped"
+        cost = "too few errors were left" if idle else _describe_bill(stage.usage)
+        lines.append(f"  {stage.method:<11} {stage.outcome:<9} {gain:>13}  {cost}")
+    return lines
+
+
 def _describe_changes(result: "Result") -> list[str]:
     best, lines = result.best, []
+    if best.members:
+        lines.append(f"Ensemble, by {best.vote} vote:")
+        lines += [f"  {member.weight:.2f}  {member.template!r}" for member in best.members]
+    elif best.template != result.baseline.template:
+        lines.append(f"Template: {best.template!r}")
+    if best.cues or best.label_words != result.baseline.label_words:
+        read = f"Read from {best.readout_tokens} tokens, chiefly:" if best.cues else "Label words:"
+        words = list(zip(result.labels, best.cues or best.label_words, strict=True))
+        lines += [read, *(f"  {label}: {', '.join(own)}" for label, own in words[:_SHOWN_LABELS])]
+        lines += [f"  and {len(words) - _SHOWN_LABELS} more labels"] * (len(words) > _SHOWN_LABELS)
     if best.instruction != result.baseline.instruction:
-        lines.append(f"Instruction: {best.instruction!r}")
+        lines.append(
+            f"Instruction: {best.instruction!r}" if best.instruction else "No instruction."
+        )
     if best.demos:
         picked = f", the nearest of {best.demos_stored:,}" * (best.demos_stored > best.demos)
         lines.append(f"Demonstrations: {best.demos} with each row{picked}.")

@@ -10,13 +10,19 @@ from bbt.methods.ape import Ape
 from bbt.methods.base import Method
 from bbt.methods.calibrate import Calibrate
 from bbt.methods.demos import Demonstrations
+from bbt.methods.ensemble import Ensembling
 from bbt.methods.papers import Bbt, BbtV2
 from bbt.methods.soft import Soft
+from bbt.methods.templates import Templates
+from bbt.methods.verbalizer import Verbalize
 
 METHODS: dict[str, type[Method]] = {
     "calibrate": Calibrate,
+    "verbalizer": Verbalize,
+    "templates": Templates,
     "ape": Ape,
     "demos": Demonstrations,
+    "ensemble": Ensembling,
     "bbt": Bbt,
     "bbtv2": BbtV2,
     "soft": Soft,

@@ -1,7 +1,6 @@
 """`ape`: a model proposes instructions, and they are raced (Zhou et al. 2022, arXiv:2211.01910)."""
 
 import logging
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,14 +11,13 @@ from pydantic import Field, field_validator
 from bbt.data.examples import Examples
 from bbt.methods import proposals
 from bbt.methods.base import Search
-from bbt.methods.proposals import Solved
+from bbt.methods.proposals import Solved, gist
 from bbt.methods.race import Race, Racing, field_size, least_queries
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.reply import names_all
 from bbt.prompts.template import Rendered
 from bbt.prompts.verbalizer import LONGEST_LIST
 from bbt.service.protocol import Capability, GenerateRequest
-from bbt.text import fold
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +67,7 @@ class Ape(Racing):
         return replace(prompt, instruction=max(texts, key=len))
 
     def writing(self, prompt: Prompt, train: Examples, queries: int) -> tuple[GenerateRequest, int]:
-        rows = sorted(train.rows, key=lambda row: -sum(map(len, row.values())))[: self.examples]
-        examples = [(row, max(prompt.verbalizer.choices, key=len)) for row in rows]
+        examples = proposals.longest_examples(prompt, train, self.examples)
         text = proposals.reworded(prompt, self.largest(prompt, train).instruction, examples)
         request = GenerateRequest((text,), self._room(prompt))
         return request, _TRIES * sum(self.sizes(queries))
@@ -125,7 +122,7 @@ class _Writer:
         self, method: Ape, prompt: Prompt, search: Search, rng: np.random.Generator
     ) -> None:
         self._method, self._prompt, self._search, self._rng = method, prompt, search, rng
-        self._seen = {_gist(text) for text in (prompt.instruction, *method.instructions)}
+        self._seen = {gist(text) for text in (prompt.instruction, *method.instructions)}
         self._refused: list[dict[str, str]] = []
 
     def first(self, count: int) -> list[str]:
@@ -167,36 +164,23 @@ class _Writer:
     def _instruction(self, reply: str, examples: list[Solved]) -> str:
         longest, prompt = self._method._longest(self._prompt), self._prompt
         text = proposals.read_instruction(reply, examples, longest)
-        if not text or _gist(text) in self._seen:
+        if not text or gist(text) in self._seen:
             return ""
-        self._seen.add(_gist(text))
+        self._seen.add(gist(text))
         line = _label_line(prompt)
         if not names_all(f"{text} {prompt.template.text}", prompt.verbalizer.choices):
             # The labels matter more than a last sentence.
             shorter = len(text + line) > longest and longest > 2 * len(line)
             kept = shorter and proposals.read_instruction(text, (), longest - len(line))
             text = (kept or text) + line * (len((kept or text) + line) <= longest)
-        self._seen.add(_gist(text))
+        self._seen.add(gist(text))
         return text
 
     def _examples(self) -> list[Solved]:
-        """As many classes as there is room for, in a random order."""
-        train, words = self._search.train, self._prompt.verbalizer.choices
-        order = self._rng.permutation(len(train)).tolist()
-        usable = [i for i in order if train.rows[i] not in self._refused] or order
-        turns: dict[int, int] = {}
-        ranks = {}
-        for i in usable:
-            ranks[i] = turns[train.targets[i]] = turns.get(train.targets[i], 0) + 1
-        chosen = set(sorted(usable, key=ranks.__getitem__)[: self._method.examples])
-        return [(train.rows[i], words[train.targets[i]]) for i in usable if i in chosen]
+        train, count = self._search.train, self._method.examples
+        return proposals.draw_examples(self._prompt, train, count, self._rng, self._refused)
 
 
 def _label_line(prompt: Prompt) -> str:
     choices = ", ".join(prompt.verbalizer.choices)
     return f"\nAnswer with one of: {choices}." if len(choices) <= LONGEST_LIST else ""
-
-
-def _gist(instruction: str) -> str:
-    """Instructions that differ only in case, spacing or punctuation are one."""
-    return " ".join(re.findall(r"\w+", fold(instruction)))

@@ -9,9 +9,11 @@ import numpy as np
 
 from bbt.arrays import Floats
 from bbt.data.examples import Examples
+from bbt.methods.board import Board
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
-from bbt.scoring.evaluator import Evaluator, request_for
+from bbt.scoring.evaluator import request_for
 from bbt.scoring.metrics import Metric
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway, estimate
@@ -20,20 +22,27 @@ from bbt.storage import Record
 
 
 class Search:
-    """One stage's rows, evaluator, proposer and allowance."""
+    """One stage's rows, evaluator, proposer and allowance.
+
+    `incumbent` is the result so far. With `must_gain`, the stage's own is dropped if no better.
+    """
 
     def __init__(
         self,
-        gateway: Gateway,
+        board: Board,
         train: Examples,
         selection: Examples,
         *,
+        incumbent: Answerer,
+        must_gain: bool,
         proposer: Gateway | None,
         metric: Metric,
         allowance: Usage,
         stage: int,
     ) -> None:
-        self.evaluator = Evaluator(gateway)
+        gateway = board.gateway
+        self.board, self.evaluator = board, board.evaluator
+        self.incumbent, self.must_gain = incumbent, must_gain
         self.train, self.selection = train, selection
         self.metric, self.facts, self.proposer = metric, gateway.backend.facts, proposer
         self._gateway = gateway
@@ -51,7 +60,8 @@ class Search:
     def affords_scoring(self, jobs: Sequence[tuple[Prompt, Inputs]]) -> bool:
         """Also counts tokens, for prompts whose size the plan could only guess."""
         backend = self._gateway.backend
-        usages = (estimate(backend, request_for(prompt, rows)) for prompt, rows in jobs)
+        new = ((prompt, self.evaluator.unasked(prompt, rows)) for prompt, rows in jobs)
+        usages = (estimate(backend, request_for(prompt, rows)) for prompt, rows in new if rows)
         total = sum(usages, self._gateway.ledger.asked)
         return total.queries <= self._end.queries and total.tokens <= self._end.tokens
 
@@ -76,6 +86,12 @@ class Method(Record, ABC):
     # What a raised cap buys. A method that "continues" may stop on its allowance but must not
     # steer by it. One that "repeats" fits its work to the allowance, and is run once more.
     growth: ClassVar[Literal["none", "continues", "repeats"]] = "continues"
+    needs_probabilities: ClassVar[bool] = False
+    uses_proposer: ClassVar[bool] = False  # if there is one
+    # Its weight when the stages divide the queries that are left once each has its least.
+    share: ClassVar[int] = 20
+    # The most that it takes when it comes again later in the chain.
+    early_queries: ClassVar[int | None] = None
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         """The prompt in the form that is searched. It spends nothing, so a plan can size it."""
@@ -93,9 +109,18 @@ class Method(Record, ABC):
     def needs_proposer(self) -> bool:
         return False
 
+    @property
+    def queries_a_row(self) -> int:
+        """The most that a prediction with its result can take."""
+        return 1
+
     @abstractmethod
     def least_queries(self, train: int, selection: int) -> int:
         """Of one step, given these numbers of rows."""
+
+    def worthwhile_queries(self, train: int, selection: int) -> int:
+        """With fewer, `auto` does better to leave the method out."""
+        return 0
 
     def most_queries(self, train: int, selection: int) -> int | None:
         """Beyond this, more queries buy nothing."""
@@ -109,5 +134,5 @@ class Method(Record, ABC):
         return wanted_rows
 
     @abstractmethod
-    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         """`prompt` comes from `start`."""

@@ -42,7 +42,7 @@ class Bbt(Method):
         if not soft.placement.tokens:
             raise InputError("This method needs prompt tokens, and the stage before it has none.")
         deep = Capability.LAYER_INPUT in self.needs
-        return replace(prompt, soft=soft.grown(len(facts.scales) if deep else 1))
+        return replace(prompt.by_words(), soft=soft.grown(len(facts.scales) if deep else 1))
 
     def least_queries(self, train: int, selection: int) -> int:
         return self.population * train + selection

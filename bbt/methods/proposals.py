@@ -3,7 +3,11 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
+from bbt.data.examples import Examples
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.similarity import Inputs
 from bbt.prompts.template import Rendered
 from bbt.text import fold
 
@@ -26,6 +30,30 @@ _RUNS_ON = re.compile(r"\n\s*(Input|Answer|Output|Example)\b.*", re.DOTALL)
 _SENTENCES = re.compile(r".*[.?!\u3002][\"')]?(?=\s|\Z)", re.DOTALL)
 
 
+def draw_examples(
+    prompt: Prompt, train: Examples, count: int, rng: np.random.Generator, refused: Inputs = ()
+) -> list[Solved]:
+    """As many classes as there is room for, in a random order."""
+    order = rng.permutation(len(train)).tolist()
+    usable = [i for i in order if train.rows[i] not in refused] or order
+    turns: dict[int, int] = {}
+    ranks = {}
+    for i in usable:
+        ranks[i] = turns[train.targets[i]] = turns.get(train.targets[i], 0) + 1
+    chosen, words = set(sorted(usable, key=ranks.__getitem__)[:count]), prompt.verbalizer.choices
+    return [(train.rows[i], words[train.targets[i]]) for i in usable if i in chosen]
+
+
+def longest_examples(prompt: Prompt, train: Examples, count: int) -> list[Solved]:
+    rows = sorted(train.rows, key=lambda row: -sum(map(len, row.values())))[:count]
+    return [(row, max(prompt.verbalizer.choices, key=len)) for row in rows]
+
+
+def gist(text: str) -> str:
+    """Texts that differ only in case, spacing or punctuation are one."""
+    return " ".join(re.findall(r"\w+", fold(text)))
+
+
 def forward(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
     """Asks for the instruction after the examples."""
     opening = f"These inputs were each given one of the answers {_choices(prompt)}.\n\n"
@@ -34,12 +62,12 @@ def forward(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
         "same way. Say what the inputs are and what each answer means. Be brief, quote no "
         "input, and reply with the instruction alone.\nInstruction: "
     )
-    return Rendered("", _around(opening, examples, f"\n\n{request}"))
+    return Rendered("", solved_inputs(opening, examples, f"\n\n{request}"))
 
 
 def infilled(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
     """Leaves a gap where the instruction would stand, before the examples."""
-    return Rendered("", ("Instruction: ",), _around("\n\n", examples, ""))
+    return Rendered("", ("Instruction: ",), solved_inputs("\n\n", examples, ""))
 
 
 def reworded(prompt: Prompt, instruction: str, examples: Sequence[Solved]) -> Rendered:
@@ -49,7 +77,7 @@ def reworded(prompt: Prompt, instruction: str, examples: Sequence[Solved]) -> Re
         "\n\nWrite a variation of it that is at least as clear. Keep its meaning, quote no input, "
         "and reply with the new instruction alone.\nInstruction: "
     )
-    return Rendered("", (*_around(opening, examples, middle), instruction, request))
+    return Rendered("", (*solved_inputs(opening, examples, middle), instruction, request))
 
 
 def read_instruction(reply: str, examples: Sequence[Solved], longest: int) -> str:
@@ -80,7 +108,7 @@ def _choices(prompt: Prompt) -> str:
     return f"{choices[:_LONGEST_CHOICES].rpartition(',')[0]}, and more"
 
 
-def _around(opening: str, examples: Sequence[Solved], closing: str) -> tuple[str, ...]:
+def solved_inputs(opening: str, examples: Sequence[Solved], closing: str) -> tuple[str, ...]:
     """The inputs take the places of a row's fields, so a short context cuts them and no more."""
     parts = [opening]
     for row, word in examples:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import ClassVar, Literal
 
@@ -12,9 +12,11 @@ from pydantic import Field
 
 from bbt.arrays import Floats
 from bbt.methods.base import Method, Search
+from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
-from bbt.scoring.calibration import fit_calibration, log_prior
+from bbt.scoring.calibration import log_prior
+from bbt.scoring.trial import Trial, fitted
 
 # Rows for each prompt in the first round: what a field is sized for, and the least that will do.
 _FIRST_ROWS, _FEWEST_FIRST_ROWS = 12, 4
@@ -23,6 +25,7 @@ _HOPELESS = 3.0
 # One confident mistake must not outweigh a whole minibatch.
 _LEAST_LOGPROB = -5.0
 _CALIBRATION_ROWS = 128
+RACE_ROWS = 300
 
 
 class Racing(Method):
@@ -30,7 +33,7 @@ class Racing(Method):
 
     growth: ClassVar[Literal["repeats"]] = "repeats"
 
-    rows: int = Field(300, ge=8, le=10_000)
+    rows: int = Field(RACE_ROWS, ge=8, le=10_000)
     by: Literal["both", "metric", "likelihood"] = "both"
 
     def wanted_rows(self, queries: int) -> int:
@@ -49,9 +52,9 @@ def least_queries(challengers: int, first_rows: int = _FEWEST_FIRST_ROWS) -> int
     return (challengers + 1) * _rounds(challengers) * first_rows
 
 
-def field_size(queries: int, most: int) -> int:
+def field_size(queries: int, most: int, first_rows: int = _FIRST_ROWS) -> int:
     """How many challengers these queries can race properly."""
-    return bisect_right(range(1, most + 1), queries, key=lambda n: least_queries(n, _FIRST_ROWS))
+    return bisect_right(range(1, most + 1), queries, key=lambda n: least_queries(n, first_rows))
 
 
 def _rounds(challengers: int) -> int:
@@ -60,7 +63,7 @@ def _rounds(challengers: int) -> int:
 
 @dataclass(eq=False)
 class Entrant:
-    """`scores` are uncalibrated, for the race's first rows."""
+    """`scores` are the label words' own, for the race's first rows."""
 
     prompt: Prompt
     scores: Floats
@@ -69,10 +72,14 @@ class Entrant:
 class Race:
     """Keeps every score, so a prompt that enters a later heat pays only for rows it has not seen.
 
-    If the first prompt is calibrated, all are judged as if they were, and the winner is too.
+    If the first prompt is calibrated or has a readout, or with `fits`, each is judged as it would
+    be once fitted so, and the winner is fitted.
     """
 
-    def __init__(self, method: Racing, search: Search, prompt: Prompt) -> None:
+    def __init__(
+        self, method: Racing, search: Search, prompt: Prompt, *, fits: bool = False
+    ) -> None:
+        self.fits = fits or bool(prompt.verbalizer.calibration or prompt.verbalizer.readout)
         self._by, self._search, self._first = method.by, search, prompt
         # Selection rows come first, since no candidate was made from them.
         self.rows = (search.selection + search.train).first(method.rows)
@@ -91,10 +98,10 @@ class Race:
     def enter(self, prompts: Iterable[Prompt]) -> list[Entrant]:
         """The entrants for these prompts, each once."""
         entered: list[Entrant] = []
-        for prompt in (prompt.calibrated(None) for prompt in prompts):
+        for prompt in (prompt.unfitted() for prompt in prompts):
             known = next((e for e in self.entrants if e.prompt == prompt), None)
             if known is None:
-                self.entrants.append(known := Entrant(prompt, np.empty((0, self._labels))))
+                self.entrants.append(known := Entrant(prompt, self._remembered(prompt)))
             entered += [known] * (known not in entered)
         return entered
 
@@ -113,7 +120,7 @@ class Race:
             reached = self.extend(holder + alive, share)
             if reached <= depth:
                 break
-            depth, alive = reached, [e for e in alive if self._is_sound(e, reached)]
+            depth, alive = reached, [e for e in alive if self.is_sound(e, reached)]
             ranked = self._ranked(holder + alive, depth)
             hopeful = [e for e in ranked if not self._is_hopeless(e, ranked[0], depth)]
             holder = [e for e in holder if e in hopeful]
@@ -125,13 +132,20 @@ class Race:
         self.standings = self._ranked(holder + alive, depth) + out or [self.leader]
         self.leader = self.standings[0]
 
-    def extend(self, entrants: Sequence[Entrant], queries: int) -> int:
+    def decide(self, entrants: Sequence[Entrant], depth: int) -> None:
+        """Rank these on the first rows, which they have all seen."""
+        sound = [e for e in entrants if e is self.leader or self.is_sound(e, depth)]
+        self.standings = self._ranked(sound, depth)
+        self.leader = self.standings[0]
+
+    def extend(self, entrants: Sequence[Entrant], queries: int, most: int | None = None) -> int:
         """Score these on as many rows as the queries allow. Returns how many all have seen."""
 
         def cost(depth: int) -> int:
             return sum(max(0, depth - len(entrant.scores)) for entrant in entrants)
 
-        depth = bisect_right(range(1, len(self.rows) + 1), max(0, queries), key=cost)
+        most = len(self.rows) if most is None else min(most, len(self.rows))
+        depth = bisect_right(range(1, most + 1), max(0, queries), key=cost)
         while True:
             wanted = {e: rows for e in entrants if (rows := self._unscored(e, depth))}
             jobs = [(e.prompt, self._inputs(rows)) for e, rows in wanted.items()]
@@ -141,35 +155,56 @@ class Race:
         for entrant in entrants:
             gap = np.full((max(0, depth - len(entrant.scores)), self._labels), np.nan)
             entrant.scores = np.concatenate([entrant.scores, gap])
-        for (entrant, rows), scores in zip(
-            wanted.items(), self._search.evaluator.many(jobs), strict=True
+        for (entrant, rows), replies in zip(
+            wanted.items(), self._search.evaluator.replies(jobs), strict=True
         ):
-            entrant.scores[rows] = scores
+            entrant.scores[rows] = replies.scores
         for entrant in entrants:
-            if entrant is self.entrants[0] or self._is_sound(entrant, depth):
+            if entrant is self.entrants[0] or self.is_sound(entrant, depth):
                 self._refused[:depth] |= np.isnan(entrant.scores[:depth, 0])
         return depth
 
     def logprobs(self, entrant: Entrant, depth: int) -> Floats:
         """On those of the first rows that the service answers."""
+        return self._as_used(entrant, tuple(self._usable(depth))).logprobs
+
+    def trial(self, entrant: Entrant, depth: int) -> Trial:
         rows = self._usable(depth)
-        return self._as_used(entrant, tuple(rows)).verbalizer.read(entrant.scores[rows])
+        trial, logprobs = (
+            self._as_used(entrant, tuple(rows)),
+            np.full((depth, self._labels), np.nan),
+        )
+        logprobs[rows] = trial.logprobs
+        return Trial(trial.answerer, self.rows.first(depth), logprobs)
 
     def winner(self) -> Prompt:
-        leader = self.leader
-        if not self._first.verbalizer.calibration:
-            return leader.prompt
-        wanted = max(0, _CALIBRATION_ROWS - len(leader.scores))
-        rows = self._usable(self.extend([leader], min(wanted, self._search.queries_left)))
-        if leader is self.entrants[0] and len(rows) < _CALIBRATION_ROWS // 2:
+        """Also leaves the trials and the standings for later stages."""
+        leader, first, board = self.leader, self.entrants[0], self._search.board
+        reader = self._first.verbalizer
+        wanted = len(self.rows) if reader.readout else _CALIBRATION_ROWS * self.fits
+        left = self._search.queries_left
+        depth = self.extend([leader], min(max(0, wanted - len(leader.scores)), left))
+        board.rank([e.prompt for e in self.standings if self.is_sound(e, len(e.scores))])
+        if not board.trial(self._first) and self.fits == bool(reader.calibration):
+            board.note(replace(self.trial(first, len(first.scores)), answerer=self._first))
+        # What it came with may have been fitted on more rows than the race has seen.
+        settled = reader.calibration and (reader.readout or depth < _CALIBRATION_ROWS // 2)
+        if leader is first and (settled or not self.fits):
             return self._first
-        return self._as_used(leader, tuple(rows))
+        return board.note(self.trial(leader, depth)).members[0]
 
-    def _fit(self, entrant: Entrant, rows: tuple[int, ...]) -> Prompt:
-        if not (rows and self._first.verbalizer.calibration):
-            return entrant.prompt
-        scores, targets = entrant.scores[list(rows)], self.rows.targets[list(rows)]
-        return entrant.prompt.calibrated(fit_calibration(scores, targets))
+    def _remembered(self, prompt: Prompt) -> Floats:
+        evaluator = self._search.evaluator
+        if not (count := evaluator.remembered(prompt, self.rows.rows)):
+            return np.empty((0, self._labels))
+        return evaluator.replies([(prompt, self.rows.rows[:count])])[0].scores
+
+    def _fit(self, entrant: Entrant, usable: tuple[int, ...]) -> Trial:
+        rows, prompt = self.rows.take(usable), entrant.prompt
+        replies = Replies.of(entrant.scores[list(usable)])
+        if usable and prompt.verbalizer.readout:
+            (replies,) = self._search.evaluator.replies([(prompt, rows.rows)])
+        return (fitted if self.fits else Trial.of)(prompt, rows, replies)
 
     def _usable(self, depth: int) -> list[int]:
         return np.flatnonzero(~self._refused[:depth]).tolist()
@@ -180,7 +215,7 @@ class Race:
     def _inputs(self, rows: Iterable[int]) -> Inputs:
         return [self.rows.rows[i] for i in rows]
 
-    def _is_sound(self, entrant: Entrant, depth: int) -> bool:
+    def is_sound(self, entrant: Entrant, depth: int) -> bool:
         """When most rows fail under one prompt, the fault is the prompt's and not theirs."""
         rows = self._usable(depth)
         failed = np.isnan(entrant.scores[rows, 0]).sum()

@@ -14,14 +14,18 @@ from bbt.errors import InputError
 from bbt.methods.base import Method, Search
 from bbt.methods.strategy import SOFT_NEEDS, Strategy
 from bbt.methods.surrogate import LinearScores, Objective
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt.scoring.calibration import centre, fit_calibration, log_prior, temper
 from bbt.scoring.losses import cross_entropy
+from bbt.scoring.trial import Trial, paired
 from bbt.service.protocol import Backend, Capability
 
 # Model steps a generation. Each costs one call, where fresh slopes cost a population.
 _STEPS = 2
+# Generations before its pace can be judged, and the fewest in which it has matched a readout.
+_TRIAL_GENERATIONS, _WORTHWHILE_GENERATIONS = 3, 8
 
 
 class Soft(Method):
@@ -51,14 +55,18 @@ class Soft(Method):
             soft = soft.grown(len(facts.scales), at_slot=True)
         if not soft.placement.positions:
             raise InputError("soft.text is empty, which leaves nothing to tune on this model.")
-        return replace(prompt, soft=soft)
+        return replace(prompt.by_words(), soft=soft)
 
     def least_queries(self, train: int, selection: int) -> int:
         return (1 + self.population + _STEPS) * train + 2 * selection
 
-    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
+    def worthwhile_queries(self, train: int, selection: int) -> int:
+        return _WORTHWHILE_GENERATIONS * self.least_queries(max(train, 32), 0)
+
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         walk = _Walk(self, prompt, search, rng)
-        least_loss, best = walk.check()
+        first_loss, best = least_loss, _ = walk.check()
+        rival = search.board.trial(search.incumbent) if search.must_gain else None
         last_gain = 0
         for generation in count(1):
             if generation - last_gain > self.patience or not search.affords(
@@ -69,7 +77,15 @@ class Soft(Method):
                 loss, candidate = walk.check()
                 if loss < least_loss:
                     least_loss, best, last_gain = loss, candidate, generation
-        return best
+            # It gives up if as much progress again would still not catch the incumbent.
+            pair = rival and paired(rival, best)
+            if (
+                pair
+                and generation >= _TRIAL_GENERATIONS
+                and 2 * least_loss - first_loss > pair[0].loss
+            ):
+                break
+        return search.board.note(best)
 
 
 class _Walk:
@@ -143,8 +159,8 @@ class _Walk:
         self._mean, self._scores = points[best], scores[best]
         return True
 
-    def check(self) -> tuple[float, Prompt]:
-        """The prompt at the mean, calibrated on the training rows, and its selection loss."""
+    def check(self) -> tuple[float, Trial]:
+        """The selection loss and trial of the mean, calibrated on the training rows."""
         search = self._search
         population = Population(self._start, self._subspace, self._mean[None])
         scores = search.evaluator.population(self._prompt, population, search.selection.rows)[0]
@@ -155,8 +171,9 @@ class _Walk:
             scores,
             search.selection.targets,
         )
-        prompt = replace(self._prompt, soft=population.member(0)).calibrated(calibration)
-        return float(cross_entropy(calibration.apply(scores), search.selection.targets)), prompt
+        prompt = replace(self._prompt, soft=population.member(0)).reading(calibration=calibration)
+        loss = float(cross_entropy(calibration.apply(scores), search.selection.targets))
+        return loss, Trial(prompt, search.selection, prompt.verbalizer.read(scores))
 
     def _score(self, points: Floats) -> Floats:
         population = Population(self._start, self._subspace, points)

@@ -5,10 +5,11 @@ from typing import Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, model_validator
 
 from bbt.errors import InputError
 from bbt.prompts.demos import Demos
+from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, SoftPrompt
 from bbt.prompts.template import Template
@@ -43,7 +44,7 @@ class _SoftEntry(Record):
     placement: Placement
 
 
-class _PromptFile(Origin, Document):
+class _PromptEntry(Record):
     instruction: str
     template: str
     verbalizer: Verbalizer
@@ -61,42 +62,82 @@ class _PromptFile(Origin, Document):
         return self
 
 
+class _EnsembleEntry(Record):
+    vote: Vote
+    weights: tuple[NonNegativeFloat, ...]
+    verbalizer: Verbalizer
+    others: tuple[_PromptEntry, ...] = Field(max_length=MOST_MEMBERS - 1)
+
+
+class _PromptFile(_PromptEntry, Origin, Document):
+    """An ensemble's first member stands where a single prompt does."""
+
+    ensemble: _EnsembleEntry | None = None
+
+    @property
+    def members(self) -> tuple[_PromptEntry, ...]:
+        return (self, *(self.ensemble.others if self.ensemble else ()))
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        if self.ensemble and len(self.ensemble.weights) != len(self.members):
+            raise ValueError("an ensemble needs one weight for each member")
+        readers = [(self.ensemble or self).verbalizer, *(one.verbalizer for one in self.members)]
+        if any(reader.labels != self.verbalizer.labels for reader in readers):
+            raise ValueError("the members of an ensemble must have the same labels")
+        return self
+
+
 def _vectors_name(vectors: bytes) -> str:
     # Named by content, so that no crash can pair new vectors with an old prompt.json.
     return f"soft-{digest(vectors)[:16]}.safetensors"
 
 
-def _serialise(prompt: Prompt, origin: Origin) -> tuple[_PromptFile, bytes]:
-    vectors, entry = b"", None
-    if prompt.soft:
-        vectors = safetensors.numpy.save({"offsets": np.ascontiguousarray(prompt.soft.offsets)})
-        entry = _SoftEntry(file=_vectors_name(vectors), placement=prompt.soft.placement)
-    content = _PromptFile(
-        **dict(origin),
-        instruction=prompt.instruction,
-        template=prompt.template.text,
-        verbalizer=prompt.verbalizer,
-        soft=entry,
-        demos=prompt.demos,
-    )
-    return content, vectors
+def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[str, bytes]]:
+    """The document, and the files of vectors by name."""
+    files: dict[str, bytes] = {}
+
+    def entry(prompt: Prompt) -> _PromptEntry:
+        soft = None
+        if prompt.soft:
+            vectors = safetensors.numpy.save({"offsets": np.ascontiguousarray(prompt.soft.offsets)})
+            soft = _SoftEntry(file=_vectors_name(vectors), placement=prompt.soft.placement)
+            files[soft.file] = vectors
+        return _PromptEntry(
+            instruction=prompt.instruction,
+            template=prompt.template.text,
+            verbalizer=prompt.verbalizer,
+            soft=soft,
+            demos=prompt.demos,
+        )
+
+    first, *others = map(entry, answerer.members)
+    ensemble = None
+    if isinstance(answerer, Ensemble):
+        ensemble = _EnsembleEntry(
+            vote=answerer.vote,
+            weights=answerer.weights,
+            verbalizer=answerer.verbalizer,
+            others=tuple(others),
+        )
+    return _PromptFile(**dict(origin), **dict(first), ensemble=ensemble), files
 
 
-def prompt_digest(prompt: Prompt, origin: Origin) -> str:
-    return digest(_serialise(prompt, origin)[0].model_dump(mode="json", exclude={"model"}))
+def prompt_digest(answerer: Answerer, origin: Origin) -> str:
+    return digest(_serialise(answerer, origin)[0].model_dump(mode="json", exclude={"model"}))
 
 
-def save_prompt(folder: Path, prompt: Prompt, origin: Origin) -> None:
-    content, vectors = _serialise(prompt, origin)
-    if content.soft:
-        write_whole(folder / content.soft.file, vectors)
+def save_prompt(folder: Path, answerer: Answerer, origin: Origin) -> None:
+    content, files = _serialise(answerer, origin)
+    for name, vectors in files.items():
+        write_whole(folder / name, vectors)
     write_document(folder / PROMPT_FILE, content)
     for path in folder.glob(f"soft-{'[0-9a-f]' * 16}.safetensors"):
-        if not content.soft or path.name != content.soft.file:
+        if path.name not in files:
             path.unlink()
 
 
-def load_prompt(path: Path) -> tuple[Prompt, Origin]:
+def load_prompt(path: Path) -> tuple[Answerer, Origin]:
     """Read a run folder's prompt, or a prompt file."""
     if path.is_dir():
         path /= PROMPT_FILE
@@ -106,10 +147,16 @@ def load_prompt(path: Path) -> tuple[Prompt, Origin]:
                 "optimize command to finish it."
             )
     content = read_document(path, _PromptFile)
-    soft = _load_soft(path.parent, content.soft) if content.soft else None
-    template = Template(content.template)
-    prompt = Prompt(template, content.verbalizer, content.instruction, soft, content.demos)
-    return prompt, Origin(model=content.model, label=content.label, metric=content.metric)
+    members = tuple(_load_member(path.parent, entry) for entry in content.members)
+    origin = Origin(model=content.model, label=content.label, metric=content.metric)
+    if pooling := content.ensemble:
+        return Ensemble(members, pooling.weights, pooling.vote, pooling.verbalizer), origin
+    return members[0], origin
+
+
+def _load_member(folder: Path, entry: _PromptEntry) -> Prompt:
+    soft = _load_soft(folder, entry.soft) if entry.soft else None
+    return Prompt(Template(entry.template), entry.verbalizer, entry.instruction, soft, entry.demos)
 
 
 def _load_soft(folder: Path, entry: _SoftEntry) -> SoftPrompt:

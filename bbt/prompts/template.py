@@ -1,11 +1,12 @@
 """Templates, and the text that one gives for a row."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bbt.errors import InputError
+from bbt.prompts.filters import bare, read_field, split_filters
 
 SLOT = "answer"
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
@@ -31,8 +32,12 @@ class Rendered:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """The row's own text, which tells it from others under any prompt."""
         return self.before[1::2] + self.after[1::2]
+
+    @property
+    def row(self) -> tuple[str, ...]:
+        """Tells the row from others, under any template."""
+        return tuple(sorted({bare(field).lower() for field in self.fields}))
 
     @property
     def longest_field(self) -> int:
@@ -81,7 +86,7 @@ class Rendered:
 
     def _turn(self, prefill: bool) -> tuple[str, str]:
         lead = self.before[-1]
-        start = max(found.end() for found in _BREAK.finditer(lead)) if prefill else len(lead)
+        start = _reply_start(lead) if prefill else len(lead)
         return ("".join(self.before[:-1]) + lead[:start]).rstrip(), lead[start:].lstrip()
 
     def _solved(self) -> list[str]:
@@ -92,7 +97,7 @@ class Rendered:
 class Template:
     """Text with `{column}` for inputs and `{answer}` for the slot. `{{` and `}}` are braces.
 
-    Without a slot, the answer follows the text.
+    Without a slot, the answer follows the text. A column may take filters: `{text|bare|lower}`.
     """
 
     text: str
@@ -119,14 +124,46 @@ class Template:
     @property
     def columns(self) -> tuple[str, ...]:
         before, after = self._halves
-        return tuple(dict.fromkeys(before[1::2] + after[1::2]))
+        return tuple(dict.fromkeys(split_filters(name)[0] for name in before[1::2] + after[1::2]))
+
+    @property
+    def parts(self) -> list[str]:
+        """Literals and names by turns. The slot is among the names."""
+        before, after = self._halves
+        return [*before, SLOT, *after]
+
+    @property
+    def ends_in_slot(self) -> bool:
+        """Whether a model that reads left to right sees every column before it answers."""
+        return len(self._halves[1]) == 1
+
+    def led_by(self, words: str) -> "Template":
+        """With these words, on a line of their own, in place of the slot's unfinished sentence."""
+        *parts, lead = self._halves[0] if self.ends_in_slot else self._without_slot()
+        return Template.of([*parts, f"{lead[: _reply_start(lead)].rstrip()}\n{words} ", SLOT, "."])
+
+    def _without_slot(self) -> list[str]:
+        return ["", *(part for name in self.columns for part in (name, "\n"))]
+
+    @classmethod
+    def of(cls, parts: Sequence[str]) -> "Template":
+        return cls("".join(f"{{{p}}}" if i % 2 else literal(p) for i, p in enumerate(parts)))
 
     def fill(self, row: Mapping[str, str], instruction: str = "") -> Rendered:
         before, after = (
-            tuple(row[part] if i % 2 else part for i, part in enumerate(half))
+            tuple(read_field(part, row) if i % 2 else part for i, part in enumerate(half))
             for half in self._halves
         )
         return Rendered(instruction, before, after)
+
+
+def _reply_start(lead: str) -> int:
+    return max(found.end() for found in _BREAK.finditer(lead))
+
+
+def literal(text: str) -> str:
+    """Text as a template must spell it."""
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _parse(text: str) -> list[str]:

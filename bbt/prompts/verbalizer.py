@@ -1,12 +1,13 @@
 """From the log-probabilities of words to the probabilities of labels."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model_validator
 
 from bbt.arrays import Floats
+from bbt.prompts.readout import Readout
 from bbt.storage import Record
 
 Label = StrictStr | StrictBool | StrictInt | StrictFloat
@@ -31,6 +32,7 @@ class Verbalizer(Record):
     """The words that stand for each label. With `any_case`, their usual spellings count too.
 
     `from_text` reads the words from a written reply, even where log-probabilities are on offer.
+    `tilt` is added to the log-probabilities when a label is chosen, and changes none of them.
     """
 
     labels: tuple[Label, ...] = Field(min_length=2)
@@ -38,6 +40,8 @@ class Verbalizer(Record):
     any_case: bool = False
     from_text: bool = False
     calibration: Calibration | None = None
+    tilt: tuple[float, ...] | None = None
+    readout: Readout | None = None
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -45,7 +49,16 @@ class Verbalizer(Record):
             raise ValueError("every label needs at least one word")
         if self.calibration and len(self.calibration.bias) != len(self.labels):
             raise ValueError("the calibration needs one bias for each label")
+        rows = [self.tilt] if self.tilt is not None else []
+        if readout := self.readout:
+            rows += [*readout.tokens.values(), *(readout.words or ())]
+            rows += [(0.0,) * len(readout.words)] if readout.words else []
+        if any(len(row) != len(self.labels) for row in rows):
+            raise ValueError("the tilt and the readout need one number for each label")
         return self
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -55,6 +68,11 @@ class Verbalizer(Record):
     def choices(self) -> tuple[str, ...]:
         """One word for each label, to tell a model what it may answer."""
         return tuple(words[0] for words in self.words)
+
+    @property
+    def is_worded(self) -> bool:
+        """Whether its words can mean anything to a model, as `0` and `1` do not."""
+        return all(any(map(str.isalpha, word)) for word in self.answers)
 
     def scores(self, logprobs: Floats) -> Floats:
         """(..., answers) -> (..., labels): the log of each label's total probability."""
@@ -70,6 +88,10 @@ class Verbalizer(Record):
         return log_softmax(
             np.where(unread(scores)[..., None], scores, self.calibration.apply(scores))
         )
+
+    def tilted(self, logprobs: Floats) -> Floats:
+        """The label to answer with is the largest of these."""
+        return logprobs if self.tilt is None else logprobs + np.array(self.tilt)
 
 
 def unread(scores: Floats) -> NDArray[np.bool_]:

@@ -2,29 +2,37 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
 
 from bbt.methods import make_method
-from bbt.methods.base import Search
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.file import ModelName, Origin, prompt_digest, save_prompt
-from bbt.prompts.prompt import Prompt
-from bbt.prompts.verbalizer import Calibration
 from bbt.runs.folder import RESULT_FILE, Manifest, RunFolder
 from bbt.runs.judge import Judgement, judge
 from bbt.runs.models import Models
 from bbt.runs.options import Options
-from bbt.runs.result import Bill, Progress, Result, RowCounts, Scored, Seconds, scoring_of
+from bbt.runs.result import (
+    Bill,
+    PerRow,
+    Progress,
+    Result,
+    RowCounts,
+    Scored,
+    Seconds,
+    StageResult,
+    scoring_of,
+)
+from bbt.runs.stages import Stages
 from bbt.runs.task import Task
-from bbt.scoring.evaluator import Evaluator
+from bbt.scoring.evaluator import Evaluator, request_for
 from bbt.scoring.metrics import find_metric
 from bbt.service.budget import Usage
-from bbt.service.gateway import Gateway, open_gateway
+from bbt.service.gateway import Gateway, estimate, open_gateway
 from bbt.service.ledger import CapReached, Ledger
 from bbt.storage import digest, write_document
 
 log = logging.getLogger(__name__)
+
+_SIZED_ROWS = 64
 
 
 class Execution:
@@ -41,7 +49,9 @@ class Execution:
         self, models: Models, ledger: Ledger, on_progress: Callable[[Progress], None] | None
     ) -> Result:
         plan = self._manifest.plan
-        total = sum(s.queries for s in plan.stages) + plan.holdout_rows * (1 + bool(plan.stages))
+        widths = (make_method(name, self._options.settings).queries_a_row for name in plan.chain)
+        total = sum(s.queries for s in plan.stages)
+        total += plan.holdout_rows * (1 + max(widths, default=0))
         probed = ledger.asked.queries
 
         def on_queries(queries: int) -> None:
@@ -55,10 +65,12 @@ class Execution:
             for role, backend in models.by_role.items()
         }
         gateway = gateways["model"]
+        writer = gateways[models.writer] if models.writer else None
+        stages = Stages(self._manifest, self._task, self._options, gateway, writer)
         ledger.start_search()
         try:
-            winner = self._search(gateway, gateways[models.writer] if models.writer else None)
-            result = self._result(winner, self._judge(winner, gateway), gateway)
+            winner = stages.run(self._enter)
+            result = self._result(winner, self._judge(winner, gateway), stages.results, gateway)
         except CapReached:
             self._record(lost=ledger.lost)
             raise
@@ -70,27 +82,10 @@ class Execution:
         self._record(lost=ledger.lost, finished=True)
         return result
 
-    def _search(self, gateway: Gateway, proposer: Gateway | None) -> Prompt:
-        prompt, examples, split = self._task.baseline, self._task.examples, self._manifest.split
-        for index, stage in enumerate(self._manifest.plan.stages):
-            self._stage = stage.method
-            method = make_method(stage.method, self._options.settings)
-            search = Search(
-                gateway,
-                examples.take(split.train[: stage.train_rows]),
-                examples.take(split.selection[: stage.selection_rows]),
-                proposer=proposer,
-                metric=self._metric,
-                allowance=Usage(stage.queries, stage.tokens),
-                stage=index,
-            )
-            rng = np.random.default_rng([self._options.seed, index + 1])
-            prompt = method.run(method.start(prompt, gateway.backend), search, rng)
-            path = [earlier.model_dump() for earlier in self._manifest.plan.stages[: index + 1]]
-            prompt = _as_first_found(prompt, gateway, digest(path))
-        return prompt
+    def _enter(self, stage: str) -> None:
+        self._stage = stage
 
-    def _judge(self, winner: Prompt, gateway: Gateway) -> Judgement:
+    def _judge(self, winner: Answerer, gateway: Gateway) -> Judgement:
         rows = list(self._manifest.split.holdout[: self._manifest.plan.holdout_rows])
         if not rows:
             return Judgement()
@@ -104,19 +99,26 @@ class Execution:
 
         return judge(self._task, rows, winner, Evaluator(gateway), self._metric, count_look)
 
-    def _result(self, winner: Prompt, judged: Judgement, gateway: Gateway) -> Result:
+    def _result(
+        self, winner: Answerer, judged: Judgement, done: list[StageResult], gateway: Gateway
+    ) -> Result:
         manifest, stages = self._manifest, self._manifest.plan.stages
         if gateway.cut:
             log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
         if gateway.refused:
             log.warning("The service refused %d rows, which were left out.", len(gateway.refused))
+        kept = self._task.baseline if judged.difference.verdict == "worse" else winner
+        rows = self._task.examples.take(manifest.split.train[:_SIZED_ROWS]).rows
+        usages = (estimate(gateway.backend, request_for(member, rows)) for member in kept.members)
+        usage = manifest.caps.priced("model", sum(usages, Usage()))
         return Result(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
             scoring=scoring_of(manifest.facts, winner),
             proposer=manifest.proposer and manifest.proposer.name,
             metric=self._options.metric,
-            methods=manifest.plan.chain,
+            methods=tuple(stage.method for stage in done if stage.outcome != "skipped"),
+            stages=tuple(done),
             labels=winner.verbalizer.labels,
             verdict=judged.difference.verdict,
             baseline=Scored.of(self._task.baseline, judged.scores[0], judged.unread[0]),
@@ -130,6 +132,7 @@ class Execution:
                 cut=len(gateway.cut),
                 refused=len(gateway.refused),
             ),
+            prediction=PerRow.of(Bill.of(usage, manifest.caps), len(rows)),
             usage=Bill.of(gateway.ledger.spent, manifest.caps),
             seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
@@ -137,15 +140,3 @@ class Execution:
     def _record(self, **changes: object) -> None:
         self._manifest = self._manifest.model_copy(update=changes)
         self._folder.write(self._manifest)
-
-
-def _as_first_found(prompt: Prompt, gateway: Gateway, key: str) -> Prompt:
-    """A replay that rounds differently must not make a stage's winner a new prompt to pay for."""
-    if soft := prompt.soft:
-        offsets = gateway.checkpoint(f"{key}/offsets", soft.offsets)
-        prompt = replace(prompt, soft=replace(soft, offsets=offsets))
-    if fitted := prompt.verbalizer.calibration:
-        numbers = gateway.checkpoint(f"{key}/calibration", np.array([fitted.scale, *fitted.bias]))
-        scale, *bias = numbers.tolist()
-        prompt = prompt.calibrated(Calibration(scale=scale, bias=tuple(bias)))
-    return prompt

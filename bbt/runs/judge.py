@@ -9,7 +9,7 @@ import numpy as np
 
 from bbt.arrays import Floats
 from bbt.errors import ServiceError
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.verbalizer import unread
 from bbt.runs.task import Task
@@ -34,7 +34,7 @@ class Judgement:
 def judge(
     task: Task,
     rows: list[int],
-    winner: Prompt,
+    winner: Answerer,
     evaluator: Evaluator,
     metric: Metric,
     count_look: Callable[[int], int],
@@ -47,7 +47,10 @@ def judge(
         raise ServiceError("The service refused every held-out row, so there is no verdict.")
     judged = [rows[i] for i in kept]
     targets = task.examples.targets[judged]
-    old, new = (p.verbalizer.read(s[kept]) for p, s in zip(prompts, scores, strict=True))
+    old, new = (
+        prompt.verbalizer.tilted(prompt.verbalizer.read(own[kept]))
+        for prompt, own in zip(prompts, scores, strict=True)
+    )
     return Judgement(
         compare(metric, old, new, targets, groups=task.groups[judged], look=look),
         tuple(metric.score(logprobs, targets) for logprobs in (old, new)),
@@ -56,7 +59,7 @@ def judge(
     )
 
 
-def _within_caps(evaluator: Evaluator, prompts: tuple[Prompt, ...], rows: Inputs) -> list[Floats]:
+def _within_caps(evaluator: Evaluator, prompts: tuple[Answerer, ...], rows: Inputs) -> list[Floats]:
     """Lost requests may have eaten into the verdict's share. It then takes the rows that fit.
 
     Which rows those are does not depend on the answers, so the test stays fair.

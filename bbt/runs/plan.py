@@ -1,7 +1,7 @@
 """Divides a budget between stages and the verdict, before anything is spent."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -17,11 +17,8 @@ from bbt.runs.task import Task
 from bbt.service.budget import Caps, Usage
 from bbt.storage import Record
 
-# The most of a budget that the default held-out rows may take.
+# The most of a budget that the default held-out rows may take, when one prompt is to be judged.
 _VERDICT_SHARE = 0.25
-# Of the queries left once every stage has its least, a search takes this many for each that a
-# stage of fixed work takes.
-_SEARCH_WEIGHT = 20
 _FEWEST_ROWS = 8
 # A service bills requests whose replies a kill loses, so its plan stays under the caps.
 _REMOTE_HEADROOM = 1.05
@@ -49,20 +46,21 @@ class Planner:
     ) -> None:
         self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
         self._methods = {name: make_method(name, options.settings) for name in METHODS}
-        self._chains = allowed_chains(options, models)
+        self._chains = allowed_chains(options, models, len(task.split.train + task.split.selection))
+        self._auto = options.method == ("auto",)
         self._sizer = Sizer(task, self._methods, models, caps)
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
 
     def first(self, probe: Usage | None = None) -> Plan:
         """The largest plan that the caps hold, beside what the probe took or may take."""
         sunk = probe or self._sizer.probes()
-        for chain in self._chains:
-            budget, sized = self._least_budget(chain), partial(self._sized, chain, sunk)
-            if self._fits(smallest := sized(budget)):
-                return self._largest(sized, budget)
+        options = [(partial(self._sized, c, sunk), self._least_budget(c)) for c in self._chains]
+        if plan := self._best(options):
+            return plan
+        sized, budget = options[-1]
         raise InputError(
             "The budget is too small for the baseline and one step. The least that would do is "
-            f"{self._caps.needed(self._padded(smallest))}."
+            f"{self._caps.needed(self._padded(sized(budget)))}."
         )
 
     def continued(self, old: Plan, *, raised: bool) -> Plan:
@@ -84,8 +82,7 @@ class Planner:
                 for chain in chains
                 if chain
             ]
-        fitting = ((plan, least) for plan, least in options if self._fits(plan(least)))
-        return next((self._largest(plan, least) for plan, least in fitting), old)
+        return self._best(options, len(old.stages)) or old
 
     def usage(self, plan: Plan) -> Usage:
         """The most that a plan can spend."""
@@ -93,6 +90,22 @@ class Planner:
         if plan.stages:
             total += self._winners_verdict(plan)
         return sum((self._stage_usage(plan, i) for i in range(len(plan.stages))), total)
+
+    def _best(
+        self, options: Iterable[tuple[Callable[[int], Plan], int]], kept: int = 0
+    ) -> Plan | None:
+        """The first that fits and gives each new stage enough to be of use, or else the last."""
+        chosen = None
+        for plan, least in options:
+            if self._fits(plan(least)):
+                chosen = self._largest(plan, least)
+                if all(map(self._is_worthwhile, chosen.stages[kept:])):
+                    break
+        return chosen
+
+    def _is_worthwhile(self, stage: Stage) -> bool:
+        method, rows = self._methods[stage.method], (stage.train_rows, stage.selection_rows)
+        return stage.queries >= method.worthwhile_queries(*rows)
 
     def _grown(self, old: Plan, at: int, queries: int) -> Plan:
         """Stage `at` goes on, so its last check, later stages and the verdict are bought again."""
@@ -144,30 +157,51 @@ class Planner:
         rows = len(self._task.split.holdout)
         if self._options.holdout is not None:
             return rows
-        affordable = int(budget * _VERDICT_SHARE / 2) if chain else budget
+        # Each further member of an ensemble adds to the share, so that the rows shrink less.
+        affordable = (
+            budget // (int(2 / _VERDICT_SHARE) + 2 * (self._width(chain) - 1)) if chain else budget
+        )
         return min(rows, max(_FEWEST_ROWS, affordable))
+
+    def _width(self, chain: Chain) -> int:
+        """The most queries that the chain's winner can take for a row."""
+        return max((self._methods[name].queries_a_row for name in chain), default=0)
 
     def _least_search(self, chain: Chain) -> int:
         return sum(self._least(name, 0) for name in chain)
 
     def _least_budget(self, chain: Chain) -> int:
         search = budget = self._least_search(chain)
-        while budget < (needed := search + (2 if chain else 1) * self._holdout_rows(chain, budget)):
+        while budget < (
+            needed := search + (1 + self._width(chain)) * self._holdout_rows(chain, budget)
+        ):
             budget = needed
         return budget
 
     def _sized(self, chain: Chain, sunk: Usage, budget: int) -> Plan:
         holdout = self._holdout_rows(chain, budget)
-        stages = self._stages(chain, budget - 2 * holdout)
+        stages = self._stages(chain, budget - (1 + self._width(chain)) * holdout)
         return Plan(stages=stages, holdout_rows=holdout, sunk=sunk)
 
     def _stages(self, chain: Chain, queries: int) -> tuple[Stage, ...]:
-        weights = [1 if self._methods[name].growth == "none" else _SEARCH_WEIGHT for name in chain]
-        spare = max(0, queries - self._least_search(chain))
-        return tuple(
-            self._stage(name, self._least(name, 0) + spare * weight // sum(weights))
-            for name, weight in zip(chain, weights, strict=True)
-        )
+        """What a stage cannot use goes to the others. In `auto`, `soft` gets only that."""
+        methods = [self._methods[name] for name in chain]
+        shares = [1 if self._auto and m.growth == "continues" else m.share for m in methods]
+        least = [self._least(name, 0) for name in chain]
+        full: dict[int, Stage] = {}
+        while rest := [i for i in range(len(chain)) if i not in full]:
+            taken = sum(stage.queries for stage in full.values()) + sum(least[i] for i in rest)
+            spare, total = max(0, queries - taken), sum(shares[i] for i in rest)
+            offers = {i: least[i] + spare * shares[i] // total for i in rest}
+            stages = {i: self._stage(chain[i], min(offers[i], self._early(chain, i))) for i in rest}
+            sated = {i: stage for i, stage in stages.items() if stage.queries < offers[i]}
+            full |= sated or stages
+        return tuple(full[i] for i in range(len(chain)))
+
+    def _early(self, chain: Chain, index: int) -> int:
+        """A stage that comes again does only what the stages between can use."""
+        early = self._methods[chain[index]].early_queries
+        return early if early and chain[index] in chain[index + 1 :] else _MOST_QUERIES
 
     def _stage(self, name: str, queries: int) -> Stage:
         method = self._methods[name]
@@ -193,4 +227,5 @@ class Planner:
         return self._sizer.stage(plan.chain[: index + 1], stage.queries, rows)
 
     def _winners_verdict(self, plan: Plan) -> Usage:
-        return self._sizer.call(plan.chain, "holdout", plan.holdout_rows)
+        call = self._sizer.call(plan.chain, "holdout", plan.holdout_rows)
+        return call.times(self._width(plan.chain))

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ from bbt.arrays import Floats
 from bbt.data.examples import read_examples, read_inputs
 from bbt.data.read import Rows, read_table
 from bbt.errors import InputError, ServiceError
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.file import Origin, load_prompt
-from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.verbalizer import unread
 from bbt.runs.models import Models
@@ -28,7 +29,7 @@ from bbt.runs.result import Bill, Estimate
 from bbt.scoring.evaluator import Evaluator, answered, request_for
 from bbt.scoring.metrics import find_metric
 from bbt.service.budget import Caps, Usage
-from bbt.service.gateway import measure, open_gateway
+from bbt.service.gateway import check_top, measure, open_gateway
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend
 from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS, is_other
@@ -48,7 +49,7 @@ class Predictor:
     """Safe to share between threads. The model is opened on first use. Caps hold for each call."""
 
     def __init__(
-        self, prompt: Prompt, origin: Origin, model: str | Backend | None, access: Access
+        self, prompt: Answerer, origin: Origin, model: str | Backend | None, access: Access
     ) -> None:
         self.prompt, self.origin = prompt, origin
         self._model, self._access, self._throttle = model, access, access.throttle()
@@ -75,7 +76,8 @@ class Predictor:
                     yield {"label": None, "probabilities": {}, "problem": "refused"}
                     continue
                 probabilities = dict(zip(verbalizer.labels, np.exp(row).tolist(), strict=True))
-                line = {"label": verbalizer.labels[row.argmax()], "probabilities": probabilities}
+                label = verbalizer.labels[verbalizer.tilted(row).argmax()]
+                line = {"label": label, "probabilities": probabilities}
                 yield line | {"problem": "unread"} if guessed else line
 
     def evaluate(
@@ -93,14 +95,16 @@ class Predictor:
             raise InputError("The data holds no rows.")
         column = table.find(label or self.origin.label, "Name the answer column with --label.")
         verbalizer = self.prompt.verbalizer
-        examples = read_examples(table, self.prompt.template.columns, column, verbalizer.labels)
+        examples = read_examples(table, self.prompt.columns, column, verbalizer.labels)
         ledger, counts = self._ledger(examples.rows), Counter[str]()
         scores = np.concatenate(list(self._batches(examples.rows, ledger, counts, on_rows)))
         if not (kept := answered(scores)):
             raise ServiceError("The service refused every row, so there is no score.")
+        logprobs = verbalizer.read(scores[kept])
+        logprobs = verbalizer.tilted(logprobs) if chosen.of_labels else logprobs
         return {
             "metric": name,
-            "score": chosen.score(verbalizer.read(scores[kept]), examples.targets[kept]),
+            "score": chosen.score(logprobs, examples.targets[kept]),
             "rows": len(kept),
             **{f"rows_{kind}": counts[kind] for kind in _NOTICES},
             "usage": Bill.of(ledger.spent, ledger.caps).model_dump(),
@@ -113,7 +117,7 @@ class Predictor:
         return Estimate(model=facts.name, endpoint=facts.endpoint, rows=len(inputs), usage=usage)
 
     def _inputs(self, rows: Rows) -> Inputs:
-        return read_inputs(read_table(rows), self.prompt.template.columns)
+        return read_inputs(read_table(rows), self.prompt.columns)
 
     @cached_property
     def _caps(self) -> Caps:
@@ -128,12 +132,11 @@ class Predictor:
     def _checked_usage(self, inputs: Inputs) -> Usage:
         """Half a file's labels are of little use, so a cap that is too low is refused at once."""
         backend, caps, usage, last = self._open(), self._caps, Usage(), Usage()
-        for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            rows = inputs[start : start + _ROWS_AT_ONCE]
-            sizes = measure(backend, request_for(self.prompt, rows))
+        for member, start in product(self.prompt.members, range(0, len(inputs), _ROWS_AT_ONCE)):
+            sizes = measure(backend, request_for(member, inputs[start : start + _ROWS_AT_ONCE]))
             usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=lambda u: u.tokens)
         if inputs and _is_unprobed(backend):
-            usage = usage.times(1 + PROBE_QUERIES / len(inputs))
+            usage = usage.times(1 + PROBE_QUERIES / usage.queries)
         # The last request must still find room for the most that it can cost.
         usage = caps.priced("model", usage + replace(last, queries=0))
         if needed := caps.needed(usage):
@@ -149,14 +152,15 @@ class Predictor:
 
         def on_queries(done: int) -> None:
             if on_rows:
-                on_rows(min(done - probed, len(inputs)), len(inputs))
+                on_rows(min((done - probed) // len(self.prompt.members), len(inputs)), len(inputs))
 
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
             gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
             rows = inputs[start : start + _ROWS_AT_ONCE]
             scores = Evaluator(gateway).scores(self.prompt, rows)
             if gateway.cut:
-                counts["cut"] += sum(t.fields in gateway.cut for t in self.prompt.render(rows))
+                texts = self.prompt.members[0].render(rows)
+                counts["cut"] += sum(text.row in gateway.cut for text in texts)
             counts["refused"] += len(rows) - len(answered(scores))
             counts["unread"] += int(unread(scores).sum())
             self._compare_served(gateway.served)
@@ -185,8 +189,10 @@ class Predictor:
                 models = Models(backend)
                 models.connect()
                 if _is_unprobed(backend):
-                    sample = request_for(self.prompt, inputs[:SAMPLE_ROWS])
+                    sample = request_for(self.prompt.members[0], inputs[:SAMPLE_ROWS])
                     backend = self._backend = models.probed(sample, ledger, self._throttle).model
+                tops = (request_for(member, ()).top for member in self.prompt.members)
+                check_top(backend.facts, max(tops))
                 self._connected = True
             return backend
 

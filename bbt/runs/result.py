@@ -1,11 +1,11 @@
 """What a run reports: before it starts, while it goes, and when it is done."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import JsonValue
 
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.ensemble import Answerer, Ensemble, Vote
 from bbt.prompts.verbalizer import Label
 from bbt.scoring.verdict import Difference, Verdict
 from bbt.service.budget import Caps, Price, Role, Usage
@@ -13,9 +13,10 @@ from bbt.service.protocol import Capability, Facts
 from bbt.storage import Document, Record
 
 Scoring = Literal["logprobs", "text"]
+Outcome = Literal["kept", "dropped", "unchanged", "skipped"]
 
 
-def scoring_of(facts: Facts, prompt: Prompt) -> Scoring:
+def scoring_of(facts: Facts, prompt: Answerer) -> Scoring:
     return "logprobs" if facts.gives_probabilities and not prompt.verbalizer.from_text else "text"
 
 
@@ -43,8 +44,32 @@ class Bill(Record):
         return cls(**counts | {"cost_usd": round(usage.cost_usd, 12) if caps.knows_cost else None})
 
 
+class PerRow(Record):
+    """What one prediction takes, as the mean over some training rows."""
+
+    queries: int
+    tokens: int
+    cost_usd: float | None
+
+    @classmethod
+    def of(cls, bill: Bill, rows: int) -> "PerRow":
+        tokens, cost = bill.input_tokens + bill.output_tokens, bill.cost_usd
+        return cls(
+            queries=bill.queries // rows, tokens=round(tokens / rows), cost_usd=cost and cost / rows
+        )
+
+
+class Member(Record):
+    instruction: str
+    template: str
+    weight: float
+
+
 class Scored(Record):
-    """A prompt in brief, and its score on the held-out rows if there are any."""
+    """A prompt in brief, and its score on the held-out rows if there are any.
+
+    Of an ensemble, the fields before `vote` describe the first member.
+    """
 
     score: float | None
     unread: int  # held-out rows whose reply showed no label
@@ -55,9 +80,21 @@ class Scored(Record):
     demos_stored: int
     calibrated: bool
     soft_vectors: int
+    readout_tokens: int
+    cues: tuple[tuple[str, ...], ...]  # the words that tell a readout most of each label
+    vote: Vote | None = None
+    members: tuple[Member, ...] = ()
 
     @classmethod
-    def of(cls, prompt: Prompt, score: float | None = None, unread: int = 0) -> "Scored":
+    def of(cls, answerer: Answerer, score: float | None = None, unread: int = 0) -> "Scored":
+        prompt, pooling = answerer.members[0], dict[str, Any]()
+        readout = prompt.verbalizer.readout
+        if isinstance(answerer, Ensemble):
+            members = [
+                Member(instruction=one.instruction, template=one.template.text, weight=weight)
+                for one, weight in zip(answerer.members, answerer.weights, strict=True)
+            ]
+            pooling = {"vote": answerer.vote, "members": members}
         return cls(
             score=score,
             unread=unread,
@@ -68,6 +105,9 @@ class Scored(Record):
             demos_stored=len(prompt.demos.examples) if prompt.demos else 0,
             calibrated=prompt.verbalizer.calibration is not None,
             soft_vectors=prompt.soft.offsets[..., 0].size if prompt.soft else 0,
+            readout_tokens=len(readout.tokens) if readout else 0,
+            cues=readout.cues if readout else (),
+            **pooling,
         )
 
 
@@ -89,6 +129,20 @@ class Stage(Record):
     train_rows: int
     selection_rows: int
     tokens: int = 0  # set once the plan is chosen
+
+
+class StageResult(Record):
+    """`gain` is in the run's metric. Both gains lean high, since these `rows` chose the prompt.
+
+    They are null where the stage did not score both its start and its result on such rows.
+    """
+
+    method: str
+    outcome: Outcome
+    gain: float | None
+    log_loss_gain: float | None
+    rows: int
+    usage: Bill
 
 
 class Service(Record):
@@ -156,6 +210,7 @@ class Result(Document):
     proposer: str | None
     metric: str
     methods: tuple[str, ...]
+    stages: tuple[StageResult, ...]
     labels: tuple[Label, ...]
     verdict: Verdict
     baseline: Scored
@@ -163,5 +218,6 @@ class Result(Document):
     difference: Difference
     looks: int
     rows: RowCounts
+    prediction: PerRow  # with the prompt that is kept
     usage: Bill
     seconds: Seconds

@@ -78,7 +78,7 @@ class Sizer:
 
     def _find_proposing(self, chain: Chain, queries: int) -> Usage:
         method, role = self._methods[chain[-1]], self._models.writer
-        if not (method.needs_proposer and role):
+        if not ((method.needs_proposer or method.uses_proposer) and role):
             return Usage()
         request, count = method.writing(self._form(chain[:-1]), self._train(method), queries)
         return self._caps.priced(role, estimate(self._models.by_role[role], request)).times(count)

@@ -14,6 +14,8 @@ class Metric:
     tally: Callable[[Floats, Ints], Floats]  # (rows, labels) log-probabilities -> (rows, k)
     finish: Callable[[Floats], Floats]  # (..., k) means of the tallies -> (...)
     higher_is_better: bool = True
+    of_labels: bool = True  # it sees only the label chosen for each row
+    weighs_classes: bool = False  # a rare class counts for more than its share
 
     def score(self, logprobs: Floats, targets: Ints) -> float:
         return float(self.finish(self.tally(logprobs, targets).mean(axis=0)))
@@ -57,9 +59,9 @@ def _mcc(means: Floats) -> Floats:
 
 METRICS = {
     "accuracy": Metric(_correct, _mean),
-    "macro_f1": Metric(_counts, _macro_f1),
-    "mcc": Metric(_counts, _mcc),
-    "log_loss": Metric(_surprise, _mean, higher_is_better=False),
+    "macro_f1": Metric(_counts, _macro_f1, weighs_classes=True),
+    "mcc": Metric(_counts, _mcc, weighs_classes=True),
+    "log_loss": Metric(_surprise, _mean, higher_is_better=False, of_labels=False),
 }
 
 

@@ -5,22 +5,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
-from typing import cast
+from itertools import islice
+from typing import TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
 
 from bbt.arrays import Floats
 from bbt.errors import InputError, ServiceError
+from bbt.prompts.listing import Replies
 from bbt.prompts.reply import reply_room, text_scores
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Caps, Role, Usage
 from bbt.service.dispatch import Dispatcher
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend, BatchBackend, Facts, GenerateRequest, ScoreRequest, Sizes
-from bbt.service.remote import RemoteBackend
+from bbt.service.remote import Reading, RemoteBackend
 from bbt.service.throttle import Throttle
-from bbt.storage import digest
+from bbt.storage import Record, digest
+
+R = TypeVar("R", bound=Record)
 
 # Bounds the work that one kill can lose, and the memory that one request holds.
 _TEXTS_A_REQUEST = 256
@@ -51,11 +55,19 @@ class Gateway(ABC):
         """For each request, log-probabilities (members, texts, answers). NaN is a refused row."""
 
     @abstractmethod
+    def replies(self, requests: Sequence[ScoreRequest]) -> list[Replies]:
+        """For requests of one member each, the scores and the listed tokens."""
+
+    @abstractmethod
     def generate(self, request: GenerateRequest) -> list[str]: ...
 
     def checkpoint(self, key: str, array: Floats) -> Floats:
         """The array that was first stored under this key."""
         return _unpack(self.ledger.checkpoint(key, _pack(array)))
+
+    def checkpoint_record(self, key: str, record: R) -> R:
+        stored = self.ledger.checkpoint(key, record.model_dump_json().encode())
+        return record.model_validate_json(stored)
 
     def _report(self, more: int = 0) -> None:
         self._on_queries(self.ledger.asked.queries + more)
@@ -80,6 +92,15 @@ def measure(backend: Backend, request: ScoreRequest | GenerateRequest) -> Sizes:
     if isinstance(request, ScoreRequest) and not isinstance(backend, RemoteBackend):
         request = _as_written(request) if request.from_text else request
     return backend.measure(request)
+
+
+def check_top(facts: Facts, top: int) -> None:
+    """A shorter list would shift every score of a readout, with no sign of it."""
+    if top > facts.top_tokens:
+        raise InputError(
+            f"This prompt reads the {top} likeliest tokens, and {facts.name} lists "
+            f"{facts.top_tokens or 'none'}. Use the model of its run."
+        )
 
 
 def estimate(backend: Backend, request: ScoreRequest | GenerateRequest) -> Usage:
@@ -114,19 +135,29 @@ class _RemoteGateway(Gateway):
         self.served = self._dispatcher.served
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
+        return [replies.scores[None] for replies in self.replies(requests)]
+
+    def replies(self, requests: Sequence[ScoreRequest]) -> list[Replies]:
+        readings = iter(self._read(requests))
+        parts = ((list(islice(readings, len(r.texts))), r.top) for r in requests)
+        return [
+            Replies.of(np.array([one.scores for one in own]), [one.listed for one in own], top)
+            for own, top in parts
+        ]
+
+    def _read(self, requests: Sequence[ScoreRequest]) -> list[Reading]:
         # One prompt's rows go together, so that they find its start in the service's cache.
         asked = [(text, request) for request in requests for text in request.texts]
         jobs = [partial(self._remote.score_text, text=t, request=r) for t, r in asked]
         readings = self._dispatcher.run(jobs, self._report)
         for (text, _), reading in zip(asked, readings, strict=True):
             if np.isnan(reading.scores[0]):
-                self.refused.add(text.fields)
+                self.refused.add(text.row)
             if reading.sent.fields != text.fields:
-                self.cut.add(text.fields)
+                self.cut.add(text.row)
             if len(reading.sent.shown) < len(text.shown):
                 self.trimmed.add(text)
-        scores = (reading.scores for reading in readings)
-        return [np.array([[next(scores) for _ in request.texts]]) for request in requests]
+        return readings
 
     def generate(self, request: GenerateRequest) -> list[str]:
         jobs = [
@@ -140,7 +171,10 @@ class _BatchGateway(Gateway):
     """A batch is stored whole, because 16-bit scores shift with its make-up."""
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        return [self._score_request(request) for request in requests]
+        return [np.concatenate([*map(self._score_part, _parts(r))], axis=1) for r in requests]
+
+    def replies(self, requests: Sequence[ScoreRequest]) -> list[Replies]:
+        return [Replies.joined([*map(self._list_part, _parts(r))]) for r in requests]
 
     def generate(self, request: GenerateRequest) -> list[str]:
         backend = cast(BatchBackend, self.backend)
@@ -152,13 +186,6 @@ class _BatchGateway(Gateway):
 
         return list(json.loads(self._replay_or_buy(request, 1, buy)))
 
-    def _score_request(self, request: ScoreRequest) -> Floats:
-        parts = (
-            replace(request, texts=request.texts[start : start + _TEXTS_A_REQUEST])
-            for start in range(0, len(request.texts), _TEXTS_A_REQUEST)
-        )
-        return np.concatenate([self._score_part(part) for part in parts], axis=1)
-
     def _score_part(self, request: ScoreRequest) -> Floats:
         if request.from_text:
             replies = self.generate(_as_written(request))
@@ -166,15 +193,29 @@ class _BatchGateway(Gateway):
         backend = cast(BatchBackend, self.backend)
 
         def buy(usage: Usage) -> tuple[bytes, Usage]:
-            reply = backend.score(request, self._report)
-            if broken := int((np.isnan(reply) | np.isposinf(reply)).any(axis=-1).sum()):
-                raise ServiceError(
-                    f"{backend.facts.name} returned NaN for {broken} of {usage.queries} queries. "
-                    "They were not scored. Check the model's weights, or try --dtype float32."
-                )
-            return _pack(np.maximum(reply, _FLOOR, dtype=np.float32)), usage
+            return _pack(self._checked(backend.score(request, self._report))), usage
 
         return _unpack(self._replay_or_buy(request, request.members, buy))
+
+    def _list_part(self, request: ScoreRequest) -> Replies:
+        if not request.top:
+            return Replies.of(self._score_part(request)[0])
+
+        def buy(usage: Usage) -> tuple[bytes, Usage]:
+            replies = cast(BatchBackend, self.backend).list_top(request, self._report)
+            self._checked(replies.logprobs)
+            return replace(replies, scores=self._checked(replies.scores)).packed(), usage
+
+        return Replies.unpacked(self._replay_or_buy(request, 1, buy))
+
+    def _checked(self, logprobs: Floats) -> Floats:
+        broken = (np.isnan(logprobs) | np.isposinf(logprobs)).any(axis=-1)
+        if broken.any():
+            raise ServiceError(
+                f"{self.backend.facts.name} returned NaN for {broken.sum()} of {broken.size} "
+                "queries. They were not scored. Check the model's weights, or try --dtype float32."
+            )
+        return np.maximum(logprobs, _FLOOR, dtype=np.float32)
 
     def _replay_or_buy(
         self,
@@ -183,7 +224,7 @@ class _BatchGateway(Gateway):
         buy: Callable[[Usage], tuple[bytes, Usage]],
     ) -> bytes:
         facts, sizes = self.backend.facts, self.backend.measure(request)
-        self.cut.update(t.fields for t, cut in zip(request.texts, sizes.cut, strict=True) if cut)
+        self.cut.update(t.row for t, cut in zip(request.texts, sizes.cut, strict=True) if cut)
         key = _key(facts, request) if self.ledger.replays else ""
         reply = self.ledger.recall(self._role, key)
         if reply is None:
@@ -193,6 +234,13 @@ class _BatchGateway(Gateway):
                 attempt.reply = reply
         self._report()
         return reply
+
+
+def _parts(request: ScoreRequest) -> list[ScoreRequest]:
+    return [
+        replace(request, texts=request.texts[start : start + _TEXTS_A_REQUEST])
+        for start in range(0, len(request.texts), _TEXTS_A_REQUEST)
+    ]
 
 
 def _as_written(request: ScoreRequest) -> GenerateRequest:
@@ -213,6 +261,7 @@ def _key(facts: Facts, request: ScoreRequest | GenerateRequest) -> str:
     else:
         soft = request.soft.base if request.soft else None
         parts.append([request.answers, request.any_case, request.relative])
+        parts.append([request.top, request.top_only])
         if request.soft and request.soft.subspace and request.soft.points is not None:
             parts += [astuple(request.soft.subspace), request.soft.points.tobytes()]
     if soft:

@@ -8,6 +8,7 @@ from typing import Protocol
 from pydantic import JsonValue
 
 from bbt.arrays import Floats, Ints
+from bbt.prompts.listing import Replies
 from bbt.prompts.soft import Population, SoftPrompt
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
@@ -34,6 +35,7 @@ class Facts(Record):
     revision: str
     capabilities: tuple[Capability, ...]
     engine: str = ""  # how the model is run, in words
+    top_tokens: int = 0  # the most that a reply lists at the answer's place
     vocabulary: int = 0
     width: int = 0
     start_tokens: int = 0  # special tokens that open every input
@@ -57,6 +59,8 @@ class ScoreRequest:
     any_case: bool = False  # also count each answer in lower case and capitalised
     relative: bool = False  # a query's scores may all be off by one constant, if that saves work
     from_text: bool = False  # read a written reply, even where log-probabilities are on offer
+    top: int = 0  # also list this many of the likeliest tokens, under one soft prompt at most
+    top_only: bool = False  # the answers' scores may all be zero, if that saves work
 
     @property
     def members(self) -> int:
@@ -118,5 +122,10 @@ class BatchBackend(Backend, Protocol):
 
     def score(self, request: ScoreRequest, on_done: Callable[[int], None] | None = None) -> Floats:
         """Log-probabilities, (members, texts, answers). `on_done` hears the queries done so far."""
+
+    def list_top(
+        self, request: ScoreRequest, on_done: Callable[[int], None] | None = None
+    ) -> Replies:
+        """Answers a request that has `top`. Needed only if `facts.top_tokens` is not zero."""
 
     def generate(self, request: GenerateRequest) -> list[Generation]: ...

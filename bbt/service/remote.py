@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from bbt.arrays import Floats
 from bbt.errors import ServiceError
+from bbt.prompts.listing import Listed
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price, Usage
 from bbt.service.protocol import Backend, Facts, GenerateRequest, ScoreRequest
@@ -88,6 +89,7 @@ class Reading:
 
     scores: Floats
     sent: Rendered  # shorter than what was asked for, if that did not fit
+    listed: Listed = ()  # the likeliest tokens where the answer begins
 
 
 Ask = Callable[[Call], Reply]

@@ -8,6 +8,7 @@ import numpy as np
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
+from bbt.prompts.listing import Replies
 from bbt.prompts.soft import SoftPrompt
 from bbt.service.protocol import (
     Capability,
@@ -22,6 +23,9 @@ from bbt_backends.hf.generate import generate
 from bbt_backends.hf.load import Kind, Model, Tokenizer, identify, load_checkpoint, pick_device
 from bbt_backends.hf.memory import is_out_of_memory
 from bbt_backends.hf.tune import tune
+
+# Longer lists gave a readout no more accuracy, and each token takes six bytes of a journal.
+_TOP_TOKENS = 1024
 
 
 class LocalBackend:
@@ -48,6 +52,7 @@ class LocalBackend:
         kind = self._encoder.kind
         offered = {
             Capability.CHOSEN_TOKENS: True,
+            Capability.TOP_TOKENS: True,
             Capability.MASK_FILLING: kind is not Kind.CAUSAL,
             Capability.GENERATION: kind is not Kind.MASKED,
             Capability.SOFT_INPUT: True,
@@ -59,6 +64,7 @@ class LocalBackend:
             revision=revision,
             capabilities=tuple(capability for capability, has in offered.items() if has),
             engine=tuned.description,
+            top_tokens=min(_TOP_TOKENS, rows, len(tokenizer)),
             vocabulary=min(rows, len(tokenizer)),
             width=width,
             start_tokens=len(self._encoder.opening),
@@ -95,6 +101,29 @@ class LocalBackend:
         return Sizes(tokens, tuple(cut for _, cut in encoded))
 
     def score(self, request: ScoreRequest, on_done: Callable[[int], None] | None = None) -> Floats:
+        return np.stack([_scores(*run, request) for run in self._run(request, on_done)], axis=1)
+
+    def list_top(
+        self, request: ScoreRequest, on_done: Callable[[int], None] | None = None
+    ) -> Replies:
+        scores, lists = [], []
+        for query, columns in self._run(request, on_done):
+            at = next(i for i, one in enumerate(query.passes) if one.top)
+            end = sum(one.columns for one in query.passes[: at + 1])
+            start = end - 2 * query.passes[at].top
+            lists.append(columns[0, start:end].reshape(2, -1))
+            scores.append(_scores(query, np.delete(columns, np.s_[start - 1 : end], 1), request)[0])
+        logprobs, ids = np.stack(lists, axis=1)
+        distinct, places = np.unique(ids.astype(int), return_inverse=True)
+        with self._lock:
+            names = np.array([*map(self._encoder.text.spell, distinct.tolist())], object)
+        return Replies(np.stack(scores), names[places], logprobs)
+
+    def _run(
+        self, request: ScoreRequest, on_done: Callable[[int], None] | None
+    ) -> list[tuple[Query, Floats]]:
+        """Each row's query, and its (members, columns) of the engine's result."""
+
         def on_share(share: float) -> None:
             if on_done:
                 on_done(int(share * request.queries))
@@ -105,12 +134,13 @@ class LocalBackend:
                 [one for query in queries for one in query.passes],
                 request.soft,
                 # The normaliser cancels only between answers that are read at one position.
-                relative=request.relative and all(q.answers.longest == 1 for q in queries),
+                relative=request.relative
+                and not request.top
+                and all(q.answers and q.answers.longest == 1 for q in queries),
                 on_share=on_share,
             )
-        ends = np.cumsum([sum(len(one.reads) for one in query.passes) for query in queries])
-        parts = zip(queries, np.split(reads, ends[:-1], axis=1), strict=True)
-        return np.stack([q.answers.combine(part).astype(np.float32) for q, part in parts], axis=1)
+        ends = np.cumsum([sum(one.columns for one in query.passes) for query in queries])
+        return list(zip(queries, np.split(reads, ends[:-1], axis=1), strict=True))
 
     def generate(self, request: GenerateRequest) -> list[Generation]:
         with self._lock:
@@ -129,8 +159,10 @@ class LocalBackend:
         soft = request.soft.base if request.soft else None
         self._check(soft)
         placement = soft.placement if soft else None
+        answers = () if request.top_only else request.answers
+        top = min(request.top, self.facts.top_tokens)
         return [
-            self._encoder.query(text, request.answers, request.any_case, placement)
+            self._encoder.query(text, answers, request.any_case, placement, top)
             for text in request.texts
         ]
 
@@ -148,3 +180,10 @@ class LocalBackend:
                 f"This soft prompt ({layers} layers, width {width}) was not made for {facts.name} "
                 f"({len(facts.scales)} layers, width {facts.width}). Use the model of its run."
             )
+
+
+def _scores(query: Query, reads: Floats, request: ScoreRequest) -> Floats:
+    """(members, answers)."""
+    if query.answers is None:
+        return np.zeros((len(reads), len(request.answers)), np.float32)
+    return query.answers.combine(reads).astype(np.float32)

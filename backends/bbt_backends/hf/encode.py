@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeVar
 
@@ -29,6 +29,12 @@ class Pass:
     marks: tuple[tuple[int, int], ...]  # (position, the soft vector that is added there)
     reads: tuple[tuple[int, int], ...] = ()  # (position, token); in the decoder, if there is one
     decoder: Tokens = ()
+    top: int = 0  # how many of the likeliest tokens are listed at the last read's position
+
+    @property
+    def columns(self) -> int:
+        """Of the result: the reads, then the listed log-probabilities, then their tokens."""
+        return len(self.reads) + 2 * self.top
 
     @property
     def length(self) -> int:
@@ -38,7 +44,7 @@ class Pass:
 @dataclass(frozen=True)
 class Query:
     passes: tuple[Pass, ...]
-    answers: Answers
+    answers: Answers | None
     tokens: int
 
 
@@ -77,23 +83,28 @@ class Encoder:
         self._answers = lru_cache(maxsize=256)(self._find_answers)
 
     def _query(
-        self, text: Rendered, answers: tuple[str, ...], any_case: bool, soft: Placement | None
+        self,
+        text: Rendered,
+        answers: tuple[str, ...],
+        any_case: bool,
+        soft: Placement | None,
+        top: int = 0,
     ) -> tuple[Query, bool]:
-        """The passes that score a row's answers, and whether the row was cut."""
-        return self._fit(
-            text,
-            lambda shown: self._build(shown, answers, any_case, soft),
-            lambda query: max(one.length for one in query.passes),
-        )
+        """The passes that score a row's answers and list its top tokens, and whether it was cut."""
+
+        def build(shown: Rendered) -> Query:
+            context = self._context(shown)
+            query = self._build(context, answers, any_case, soft) if answers else Query((), None, 0)
+            return self._listing(query, context, soft, top) if top else query
+
+        return self._fit(text, build, lambda query: max(one.length for one in query.passes))
 
     def opener(self, text: Rendered, soft: Placement | None, room: int) -> tuple[Pass, bool]:
         """The pass from which a model writes its own answer of up to `room` tokens."""
 
         def build(shown: Rendered) -> Pass:
             context = self._context(shown)
-            # A final space belongs to the word that the model is about to write.
-            lead = self.text.encode(context.open_text.rstrip(" "))
-            return self._pass(context, lead, (), (), soft)
+            return self._pass(context, self._open_lead(context), (), (), soft)
 
         def length(one: Pass) -> int:
             return max(len(one.ids), len(one.decoder or one.ids) + room)
@@ -157,10 +168,25 @@ class Encoder:
         mask = self._mask if self.kind is Kind.MASKED else None
         return Answers(self.text, window, answers, any_case=any_case, mask=mask)
 
+    def _open_lead(self, context: _Context) -> Tokens:
+        # A final space belongs to the word that the model is about to write.
+        return self.text.encode(context.open_text.rstrip(" "))
+
+    def _listing(self, query: Query, context: _Context, soft: Placement | None, top: int) -> Query:
+        """The query with a list of the slot's tokens, read in one of its passes if that can be."""
+        fill = (self._mask,) if self.kind is Kind.MASKED and self._mask is not None else ()
+        own = self._pass(context, self._open_lead(context), fill, ((0, 0),), soft)
+        for i, one in enumerate(query.passes):
+            ids = one.ids[: len(own.ids)] if self.kind is Kind.CAUSAL else one.ids
+            if ids == own.ids and one.decoder[: len(own.decoder)] == own.decoder:
+                shared = replace(one, reads=one.reads + own.reads, top=top)
+                return replace(query, passes=(*query.passes[:i], shared, *query.passes[i + 1 :]))
+        tokens = query.tokens + len(own.ids) + len(own.decoder)
+        return Query((*query.passes, replace(own, top=top)), query.answers, tokens)
+
     def _build(
-        self, text: Rendered, words: tuple[str, ...], any_case: bool, soft: Placement | None
+        self, context: _Context, words: tuple[str, ...], any_case: bool, soft: Placement | None
     ) -> Query:
-        context = self._context(text)
         lead = self.text.encode(context.open_text)
         # Only the last word can merge with an answer, and rows mostly share it.
         window = next(_LAST_WORD.finditer(context.open_text[-64:]))[0]

@@ -41,6 +41,8 @@ class Batch:
     read_tokens: Tensor
     tokens: int  # the size of the work, for one member
     extra: dict[str, Any] = field(default_factory=dict)
+    listed: list[int] = field(default_factory=list)  # the reads at which tokens are listed
+    top: int = 0
 
 
 class Engine:
@@ -64,7 +66,7 @@ class Engine:
         relative: bool = False,
         on_share: Callable[[float], None] | None = None,
     ) -> Floats:
-        """Log-probabilities, (members, every pass's reads in order).
+        """Log-probabilities, (members, every pass's columns in order).
 
         With `relative`, the reads of a position may all be off by one constant.
         """
@@ -95,15 +97,21 @@ class Engine:
         on_share: Callable[[float], None] | None,
     ) -> Floats:
         members = len(soft) if soft else 1
-        starts = np.cumsum([0, *(len(one.reads) for one in passes)])
+        starts = np.cumsum([0, *(one.columns for one in passes)])
         result = np.empty((members, starts[-1]), np.float32)
         done = 0
         for first in range(0, members, _MEMBERS_AT_ONCE):
             block = result[first : first + _MEMBERS_AT_ONCE]
             offsets = self.offsets(soft, slice(first, first + len(block)))
             for group in self._groups(passes, len(block)):
-                batch = self._lay_out([passes[i] for i in group])
-                columns = np.concatenate([np.arange(starts[i], starts[i + 1]) for i in group])
+                together = [passes[i] for i in group]
+                batch = self._lay_out(together)
+                ends = np.cumsum([len(one.reads) for one in together]).tolist()
+                batch.listed = [end - 1 for end, one in zip(ends, together, strict=True) if one.top]
+                batch.top = max(one.top for one in together)
+                spans = [(starts[i], starts[i] + len(passes[i].reads)) for i in group]
+                spans += [(starts[i + 1] - 2 * passes[i].top, starts[i + 1]) for i in group]
+                columns = np.concatenate([np.arange(*span) for span in spans])
                 most = max(1, self.batch_tokens // batch.tokens)
                 for part in np.array_split(np.arange(len(block)), -(-len(block) // most)):
                     some = slice(part[0], part[-1] + 1)
@@ -183,7 +191,7 @@ class Engine:
         )
 
     def _read(self, batch: Batch, offsets: list[Tensor], relative: bool) -> Tensor:
-        """(members, reads)."""
+        """(members, the reads and then the lists)."""
         members = max(map(len, offsets), default=1)
         mask = batch.extra["mask"].repeat(members, 1)
         inputs = self.embed(batch.ids, batch.marked, batch.vectors, offsets)
@@ -231,7 +239,14 @@ class Engine:
     def _normalise(batch: Batch, logits: Tensor) -> Tensor:
         logits = logits.float()
         totals = logits.logsumexp(-1)
-        return logits[:, batch.read_slots, batch.read_tokens] - totals[:, batch.read_slots]
+        reads = logits[:, batch.read_slots, batch.read_tokens] - totals[:, batch.read_slots]
+        if not batch.top:
+            return reads
+        slots = batch.read_slots[batch.listed]
+        values, tokens = logits[:, slots].topk(batch.top)
+        # float32 holds every id of a vocabulary exactly.
+        lists = torch.cat([values - totals[:, slots, None], tokens.float()], dim=-1)
+        return torch.cat([reads, lists.flatten(1)], dim=1)
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)

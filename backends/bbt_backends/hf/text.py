@@ -1,7 +1,7 @@
 """Tokenizes text so that it stays text."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from bbt_backends.hf.load import Tokenizer
 
@@ -26,7 +26,9 @@ class Text:
         names = sorted(self._ids, key=len, reverse=True)
         self._markers = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
         self.encode = lru_cache(maxsize=256)(self._encode)
+        self.spell = cache(self._spell)
         bare, wrapped = self._raw("a"), tokenizer("a")["input_ids"]
+        self._word, self._size = bare, len(tokenizer)
         start = wrapped.index(bare[0])
         self.opening: Tokens = tuple(wrapped[:start])
         self.closing: Tokens = tuple(wrapped[start + len(bare) :])
@@ -46,6 +48,14 @@ class Text:
             self._raw(" ".join(self._special[i])) if i in self._special else [i] for i in ids
         )
         return tuple(i for part in spelled for i in part)
+
+    def _spell(self, token: int) -> str:
+        """A token as a service would list it, with its leading space."""
+        if token >= self._size:  # an output layer may be padded
+            return ""
+        # Decoded after a word, since a text's first token loses its space.
+        spelled = self.tokenizer.decode([*self._word, token], clean_up_tokenization_spaces=False)
+        return str(spelled).lstrip().removeprefix("a")
 
     def chat(self, messages: list[dict[str, str]]) -> tuple[Tokens, str]:
         """Apply the chat template: the ids up to its last special token, and the text after."""

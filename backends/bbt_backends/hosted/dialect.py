@@ -55,7 +55,7 @@ class Dialect(Counting):
         return self.model_copy(update=changes)
 
     def echoes(self, request: ScoreRequest) -> bool:
-        return self.echo and not request.from_text
+        return self.echo and not request.from_text and not request.top
 
     def room_for(self, request: ScoreRequest) -> int:
         return (self._is_fitted(request.answers) and self.room) or reply_room(request.answers)
@@ -77,7 +77,7 @@ class Dialect(Counting):
             return Call(self.route, body, self.most(prompts, len(prompts), len(prompts)))
         fields: dict[str, Any] = {"temperature": 0} if self.temperature else {}
         if self.top and not request.from_text:
-            fields |= self._logprob_fields(request.answers)
+            fields |= self._logprob_fields(request)
         return self.call(model, text, self.room_for(request), fields, answers=request.answers)
 
     def writing_call(
@@ -113,9 +113,9 @@ class Dialect(Counting):
     def _is_fitted(self, answers: tuple[str, ...]) -> bool:
         return set(answers) == set(self.answers)
 
-    def _logprob_fields(self, answers: tuple[str, ...]) -> dict[str, Any]:
+    def _logprob_fields(self, request: ScoreRequest) -> dict[str, Any]:
         number = self.top_as_number or not self.chat
-        if self.token_ids and self._is_fitted(answers):
+        if self.token_ids and self._is_fitted(request.answers) and not request.top:
             return {"logprobs": 1 if number else True, "logprob_token_ids": list(self.token_ids)}
         return {"logprobs": self.top} if number else {"logprobs": True, "top_logprobs": self.top}
 

@@ -15,13 +15,17 @@ from bbt_backends.hosted.base import HostedBackend
 from bbt_backends.hosted.dialect import Dialect
 from bbt_backends.hosted.prices import listed_price
 from bbt_backends.hosted.probe import TOKENIZE, Probe
-from bbt_backends.hosted.reading import echo_scores, read_scores
+from bbt_backends.hosted.reading import echo_scores, first_list, read_scores
 from bbt_backends.hosted.replies import parse_completion, parse_echo
 
 
 class OpenAIBackend(HostedBackend[Dialect]):
     scheme = "openai"
     findings = Dialect()
+
+    @property
+    def facts(self) -> Facts:
+        return super().facts.model_copy(update={"top_tokens": self.findings.top})
 
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
@@ -59,7 +63,7 @@ class OpenAIBackend(HostedBackend[Dialect]):
         # llama-server repeats the words that began the reply.
         written = reply.content["text"].removeprefix(dialect.lead(sent))
         steps = reply.content["steps"] if dialect.top and not request.from_text else []
-        return Reading(read_scores(written, steps, request.answers), sent)
+        return Reading(read_scores(written, steps, request.answers), sent, first_list(steps))
 
     def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:
         dialect = self.findings

@@ -10,6 +10,7 @@ from os.path import commonprefix
 import numpy as np
 
 from bbt.arrays import Floats
+from bbt.prompts.listing import Listed
 from bbt.prompts.reply import DECORATION, LETTER, find_answer, text_scores
 from bbt_backends.hosted.replies import Step
 
@@ -39,7 +40,7 @@ def read_scores(text: str, steps: list[Step], answers: tuple[str, ...]) -> Float
         offset = len(_bytes(written[: mention.start]))
         start = next(i for i, end in enumerate(ends) if end > offset)
     else:
-        start = next((i for i, token in enumerate(tokens) if token.strip(DECORATION)), 0)
+        start = _first_word(steps)
     spelling = _spelling(answers)
     seen, bounds = _follow(steps[start:], spelling, mention.answer if mention else None)
     if mention and not seen[mention.answer]:
@@ -49,6 +50,18 @@ def read_scores(text: str, steps: list[Step], answers: tuple[str, ...]) -> Float
     # An answer that was not listed is less likely than any that was.
     missing = np.minimum(np.maximum(bounds, _LEAST), seen[seen > 0].min()) / 2
     return np.log(np.where(seen > 0, seen, missing))
+
+
+def first_list(steps: list[Step]) -> Listed:
+    """The tokens listed where the reply's first word begins, after any thought."""
+    ends = (i + 1 for i, (token, _) in enumerate(steps) if "</think>" in token)
+    steps = steps[max(ends, default=0) :]
+    listed = steps[_first_word(steps)][1] if steps else []
+    # A part of a character must become text that a file can hold.
+    return [
+        (_bytes(token.translate(_SPACES)).decode(errors="backslashreplace"), logprob)
+        for token, logprob in listed
+    ]
 
 
 def echo_scores(echoed: list[list[tuple[str, float | None]]]) -> Floats:
@@ -136,6 +149,11 @@ def _follow(steps: list[Step], spelling: _Spelling, said: int | None) -> tuple[F
         ended, begun, telling = spelling.match(start)
         alive, near = ended + begun, begun if telling else []
     return seen, bounds
+
+
+def _first_word(steps: list[Step]) -> int:
+    tokens = (token.translate(_SPACES) for token, _ in steps)
+    return next((i for i, token in enumerate(tokens) if token.strip(DECORATION)), 0)
 
 
 def _bytes(text: str) -> bytes:

@@ -1,0 +1,100 @@
+"""`ensemble`: adds prompts that came close, for as long as each is worth a query a prediction."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from bbt.data.examples import Examples
+from bbt.methods.base import Search
+from bbt.methods.race import RACE_ROWS, Entrant, Race, Racing
+from bbt.methods.templates import Templates, general
+from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote, ballots
+from bbt.prompts.prompt import Prompt
+from bbt.prompts.verbalizer import Calibration
+from bbt.scoring.calibration import fit_blend
+from bbt.scoring.evaluator import answered
+from bbt.scoring.trial import Trial
+
+_FEWEST_ROWS, _WORTHWHILE_ROWS = 16, 100
+# Members that a race has chosen are about equally good.
+_EVENNESS = 20.0
+
+
+class Ensembling(Racing):
+    share: ClassVar[int] = 20
+
+    rows: int = Field(3000, ge=8, le=10_000)
+    members: int = Field(3, ge=2, le=MOST_MEMBERS)
+    candidates: int = Field(4, ge=1, le=50)
+    vote: Vote = "weighted"
+    gain: float = Field(0.01, ge=0, lt=1)
+
+    @property
+    def queries_a_row(self) -> int:
+        return self.members
+
+    def largest(self, prompt: Prompt, train: Examples) -> Prompt:
+        return Templates().largest(prompt, train)
+
+    def least_queries(self, train: int, selection: int) -> int:
+        return (1 + self._field) * min(_FEWEST_ROWS, train + selection)
+
+    def worthwhile_queries(self, train: int, selection: int) -> int:
+        return self._field * min(_WORTHWHILE_ROWS, train + selection)
+
+    def most_queries(self, train: int, selection: int) -> int:
+        rows = min(self.rows, train + selection)
+        return max(0, rows - RACE_ROWS) * self.members + min(rows, RACE_ROWS) * (1 + self._field)
+
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
+        race = Race(self, search, prompt, fits=True)
+        known = [replace(p, verbalizer=prompt.verbalizer) for p in search.board.shortlist]
+        # Several races can name one prompt, and it enters once.
+        field = race.enter([prompt, *(known or general(prompt, search))[: 2 * self._field]])
+        field = field[: 1 + self._field]
+        depth = race.extend(field, search.queries_left, RACE_ROWS)
+        if not depth:
+            return search.incumbent
+        chosen, trial = self._choose(race, field, depth)
+        # The members then learn from more rows, where fewer of them may be needed.
+        if (further := race.extend(chosen, search.queries_left)) > depth:
+            _, trial = self._choose(race, chosen, further)
+        return search.board.note(trial)
+
+    @property
+    def _field(self) -> int:
+        return max(self.candidates, self.members - 1)
+
+    def _choose(self, race: Race, field: list[Entrant], depth: int) -> tuple[list[Entrant], Trial]:
+        """Greedily, from the first of the field on."""
+        trials = {
+            e: race.trial(e, depth) for e in field if e is field[0] or race.is_sound(e, depth)
+        }
+        chosen, best = field[:1], trials[field[0]]
+        # Two votes can only agree or tie, so a majority grows by two.
+        step = 2 if self.vote == "majority" and self.members > 2 else 1
+        while len(chosen) + step <= self.members and answered(best.logprobs):
+            others = combinations([e for e in trials if e not in chosen], step)
+            pooled = {m: self._pooled([trials[e] for e in (*chosen, *m)]) for m in others}
+            more = min(pooled, key=lambda m: round(pooled[m].loss, 9), default=None)
+            if more is None or pooled[more].loss > (1 - self.gain) ** step * best.loss:
+                break
+            chosen, best = [*chosen, *more], pooled[more]
+        return chosen, best
+
+    def _pooled(self, trials: Sequence[Trial]) -> Trial:
+        rows, kept = trials[0].rows, answered(*(trial.logprobs for trial in trials))
+        parts = np.array([ballots(trial.logprobs, self.vote) for trial in trials])
+        blended = parts if self.vote == "weighted" else parts.sum(axis=0, keepdims=True)
+        weights, bias = fit_blend(list(blended[:, kept]), rows.targets[kept], _EVENNESS)
+        weights = np.broadcast_to(weights, len(trials)) + 1e-12
+        members = tuple(trial.answerer.members[0] for trial in trials)
+        calibration = Calibration(scale=weights.sum(), bias=bias.tolist())
+        reader = members[0].verbalizer.but(calibration=calibration, readout=None)
+        weights /= weights.sum()
+        ensemble = Ensemble(members, tuple(weights.tolist()), self.vote, reader)
+        return Trial(ensemble, rows, reader.read(np.tensordot(weights, parts, axes=1)))

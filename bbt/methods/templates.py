@@ -1,0 +1,127 @@
+"""`templates`: races variants of the user's template, a general bank, and a model's own."""
+
+import logging
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from bbt.data.examples import Examples
+from bbt.errors import InputError
+from bbt.lists import by_turns
+from bbt.methods import phrases
+from bbt.methods.bank import around, bank
+from bbt.methods.base import Search
+from bbt.methods.proposals import draw_examples, longest_examples
+from bbt.methods.race import Race, Racing, field_size, least_queries
+from bbt.methods.variants import variants
+from bbt.prompts.prompt import Prompt
+from bbt.prompts.template import Template
+from bbt.service.protocol import Backend, Capability, GenerateRequest
+
+log = logging.getLogger(__name__)
+
+_FEWEST_CANDIDATES, _WORTHWHILE_CANDIDATES = 2, 6
+_FIRST_ROWS = 6
+_EXAMPLES = 6
+# As many tokens as the bank or a written phrase can add to a template.
+_FILLER = "so " * (phrases.LONGEST_PHRASE // 2)
+
+
+class Templates(Racing):
+    uses_proposer: ClassVar[bool] = True
+
+    candidates: int = Field(12, ge=0, le=200)
+    written: int = Field(4, ge=0, le=100)
+    templates: tuple[str, ...] = ()
+
+    @field_validator("templates", mode="before")
+    @classmethod
+    def _take_one(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    def start(self, prompt: Prompt, backend: Backend) -> Prompt:
+        masked = Capability.MASK_FILLING in backend.facts.capabilities
+        for own in map(Template, self.templates):
+            if set(own.columns) != set(prompt.columns):
+                raise InputError(
+                    f"templates.templates holds {own.text!r}, but must name the columns that the "
+                    f"run's template names: {', '.join(prompt.columns)}."
+                )
+            if not (masked or own.ends_in_slot):
+                raise InputError(
+                    f"templates.templates holds {own.text!r}, but this model cannot see a column "
+                    "that comes after {answer}."
+                )
+        return prompt
+
+    def largest(self, prompt: Prompt, train: Examples) -> Prompt:
+        own = (prompt.template, *map(Template, self.templates))
+        longest = max(own, key=lambda template: (len(template.parts), len(template.text)))
+        return replace(prompt, template=Template(_FILLER + longest.text.removeprefix(_FILLER)))
+
+    def least_queries(self, train: int, selection: int) -> int:
+        return least_queries(_FEWEST_CANDIDATES + len(self.templates), _FIRST_ROWS)
+
+    def worthwhile_queries(self, train: int, selection: int) -> int:
+        return least_queries(_WORTHWHILE_CANDIDATES, _FIRST_ROWS)
+
+    def most_queries(self, train: int, selection: int) -> int:
+        count = self.candidates + len(self.templates)
+        raced = max(count * min(self.rows, train + selection) // 2, least_queries(count, 8))
+        return max(self.least_queries(0, 0), raced + phrases.TRIES * self.written)
+
+    def writing(self, prompt: Prompt, train: Examples, queries: int) -> tuple[GenerateRequest, int]:
+        text = phrases.request(longest_examples(prompt, train, _EXAMPLES))
+        return GenerateRequest((text,), phrases.ROOM), phrases.TRIES * self.written
+
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
+        race, own = Race(self, search, prompt), len(self.templates)
+        # A fit needs about two rows of each label before it can tell prompts apart.
+        first = max(_FIRST_ROWS, 2 * len(prompt.verbalizer.labels) * race.fits)
+        size = field_size(search.queries_left, self.candidates + own, first) - own
+        size = min(self.candidates, max(size, _FEWEST_CANDIDATES))
+        written = self._written(prompt, search, min(self.written, size // 3), rng)
+        field = [replace(prompt, template=Template(text)) for text in self.templates]
+        field += [*written, *general(prompt, search)[: size - len(written)]]
+        race.heat(race.enter(field), search.queries_left)
+        return race.winner()
+
+    def _written(
+        self, prompt: Prompt, search: Search, count: int, rng: np.random.Generator
+    ) -> list[Prompt]:
+        if not count or not search.proposer:
+            if count:
+                log.info("No model here writes text, so none writes templates. See --proposer.")
+            return []
+        samples = [
+            draw_examples(prompt, search.train, _EXAMPLES, rng)
+            for _ in range(phrases.TRIES * count)
+        ]
+        found = phrases.write(search.proposer, samples, prompt.verbalizer.answers, rng)[:count]
+        if Capability.MASK_FILLING not in search.facts.capabilities:
+            return [replace(prompt, template=prompt.template.led_by(phrase)) for phrase in found]
+        columns, rows = prompt.columns, search.train.rows
+        made = (around(phrase, columns, rows, between=len(columns) == 2) for phrase in found)
+        return [_reframed(prompt, template, search) for template in made]
+
+
+def general(prompt: Prompt, search: Search) -> list[Prompt]:
+    """Candidates that cost nothing to make, best first: one variant to every three of the bank."""
+    offered = search.facts.capabilities
+    masked, writes = Capability.MASK_FILLING in offered, Capability.GENERATION in offered
+    own = [t for t in variants(prompt.template) if masked or t.ends_in_slot]
+    varied = [replace(prompt, template=t) for t in dict.fromkeys(own) if t != prompt.template]
+    stock = bank(prompt.template, search.train.rows, masked=masked, writes=writes)
+    banked = [_reframed(prompt, template, search) for template in stock]
+    field: list[Prompt] = []
+    for candidate in by_turns(banked[::3], varied, banked[1::3], banked[2::3]):
+        field += [candidate] * (candidate not in (prompt, *field))
+    return field
+
+
+def _reframed(prompt: Prompt, template: Template, search: Search) -> Prompt:
+    """A model that only fills masks follows no instruction, and would pay for one on every row."""
+    writes = Capability.GENERATION in search.facts.capabilities
+    return replace(prompt, template=template, instruction=prompt.instruction * writes)

@@ -1,0 +1,112 @@
+"""Runs a plan's stages in turn, and records what each added and cost."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from bbt.methods import make_method
+from bbt.methods.base import Search
+from bbt.methods.board import Board
+from bbt.prompts.ensemble import Answerer, Ensemble
+from bbt.prompts.prompt import Prompt
+from bbt.runs.folder import Manifest
+from bbt.runs.options import Options
+from bbt.runs.result import Bill, Outcome, StageResult
+from bbt.runs.task import Task
+from bbt.scoring.balance import balanced
+from bbt.scoring.calibration import log_prior
+from bbt.scoring.metrics import find_metric
+from bbt.scoring.trial import is_gain, paired
+from bbt.service.budget import Usage
+from bbt.service.gateway import Gateway
+from bbt.storage import digest
+
+
+class Stages:
+    """Under `auto`, a stage must gain to be kept, and none runs once nothing is left to gain."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        task: Task,
+        options: Options,
+        gateway: Gateway,
+        proposer: Gateway | None,
+    ) -> None:
+        self._manifest, self._task, self._options = manifest, task, options
+        self._gateway, self._proposer, self._board = gateway, proposer, Board(gateway)
+        self._metric, self._auto = find_metric(options.metric), options.method == ("auto",)
+        self.results: list[StageResult] = []
+
+    def run(self, on_stage: Callable[[str], None]) -> Answerer:
+        best: Answerer = self._task.baseline
+        ledger, plan = self._gateway.ledger, self._manifest.plan
+        for index, stage in enumerate(plan.stages):
+            on_stage(stage.method)
+            asked, held = ledger.asked, self._board.trial(best)
+            outcome: Outcome = "skipped"
+            pair = None
+            done = held and held.is_saturated(self._metric, chosen=self._board.has_raced)
+            if not (self._auto and done):
+                found = self._run_stage(index, best)
+                held, trial = self._board.trial(best), self._board.trial(found)
+                pair = paired(held, trial) if held and trial else None
+                outcome = "unchanged" if found == best else "kept"
+                if self._auto and outcome == "kept" and held and trial:
+                    outcome = "kept" if is_gain(held, trial, self._metric) else "dropped"
+                best = self._as_first_found(found, index) if outcome == "kept" else best
+            result = StageResult(
+                method=stage.method,
+                outcome=outcome,
+                gain=pair and pair[1].score(self._metric) - pair[0].score(self._metric),
+                log_loss_gain=pair and pair[0].loss - pair[1].loss,
+                rows=len(pair[0].rows) if pair else 0,
+                usage=Bill.of(ledger.asked - asked, self._manifest.caps),
+            )
+            self.results.append(result)
+        if "verbalizer" in plan.chain and (trial := self._board.trial(best)):
+            split, labels = self._manifest.split, len(best.verbalizer.labels)
+            seen = np.delete(self._task.examples.targets, list(split.holdout))
+            best = balanced(trial, log_prior(seen, labels), self._metric)
+        return best
+
+    def _run_stage(self, index: int, best: Answerer) -> Answerer:
+        stage, examples = self._manifest.plan.stages[index], self._task.examples
+        method = make_method(stage.method, self._options.settings)
+        search = Search(
+            self._board,
+            examples.take(self._manifest.split.train[: stage.train_rows]),
+            examples.take(self._manifest.split.selection[: stage.selection_rows]),
+            incumbent=best,
+            must_gain=self._auto,
+            proposer=self._proposer,
+            metric=self._metric,
+            allowance=Usage(stage.queries, stage.tokens),
+            stage=index,
+        )
+        rng = np.random.default_rng([self._options.seed, index + 1])
+        return method.run(method.start(best.members[0], self._gateway.backend), search, rng)
+
+    def _as_first_found(self, found: Answerer, index: int) -> Answerer:
+        """A replay that rounds differently must not make a winner a new prompt to pay for."""
+        path = [stage.model_dump() for stage in self._manifest.plan.stages[: index + 1]]
+        path += [{m.template.text: [m.instruction, m.verbalizer.words]} for m in found.members]
+        gateway, trial = self._gateway, self._board.trial(found)
+
+        def member(number: int, prompt: Prompt) -> Prompt:
+            key, soft = digest(path, number, repr(prompt.demos)), prompt.soft
+            if soft and not np.array_equal(
+                offsets := gateway.checkpoint(f"{key}/offsets", soft.offsets), soft.offsets
+            ):
+                soft = replace(soft, offsets=offsets)
+            verbalizer = gateway.checkpoint_record(f"{key}/verbalizer", prompt.verbalizer)
+            return replace(prompt, soft=soft, verbalizer=verbalizer)
+
+        members = tuple(member(number, prompt) for number, prompt in enumerate(found.members))
+        first: Answerer = members[0]
+        if isinstance(found, Ensemble):
+            weights = gateway.checkpoint(f"{digest(path)}/weights", np.array(found.weights))
+            reader = gateway.checkpoint_record(f"{digest(path)}/pool", found.verbalizer)
+            first = Ensemble(members, tuple(weights.tolist()), found.vote, reader)
+        return self._board.note(replace(trial, answerer=first)) if trial else first
