@@ -133,7 +133,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/racing"))
     parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--proposer", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--tasks", nargs="+", default=["sst2", "agnews", "trec"])
+    parser.add_argument("--tasks", nargs="+", default=["sst2", "trec"])
     parser.add_argument("--seeds", type=int, default=50)
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)

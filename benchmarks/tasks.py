@@ -24,3 +24,31 @@ ONE_LINERS = {
         "Classify the question as Abbreviation, Description, Entity, Human, Location or Number."
     ),
 }
+
+_REVIEW = TASKS["sst2"]
+_PAIR = "{text_a} ? {answer} , {text_b}"
+# The seven tasks of Sun et al. (2022), with that paper's templates and words.
+PAPER: dict[str, dict[str, Any]] = {
+    "sst2": _REVIEW,
+    "yelp": _REVIEW,
+    "agnews": {
+        "template": "{answer} News: {text}",
+        "label_words": {word: word for word in ("World", "Sports", "Business", "Tech")},
+    },
+    "dbpedia": {
+        "template": "[ Category: {answer} ] {text}",
+        "label_words": {
+            "EducationalInstitution": "Education",
+            "OfficeHolder": "Office",
+            "MeanOfTransportation": "Transportation",
+            "NaturalPlace": "Natural",
+            "WrittenWork": "Written",
+        },
+    },
+    "snli": {
+        "template": _PAIR,
+        "label_words": {"entailment": "Yes", "neutral": "Maybe", "contradiction": "No"},
+    },
+    "rte": {"template": _PAIR, "label_words": {"entailment": "Yes", "not_entailment": "No"}},
+    "mrpc": {"template": _PAIR, "label_words": {"equivalent": "Yes", "not_equivalent": "No"}},
+}

@@ -1,0 +1,56 @@
+"""One run at 16 shots and its figures on the first test rows, stored so that a pass can resume."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import f1_score, matthews_corrcoef
+
+import bbt
+from bbt.service.protocol import Backend
+
+SHOTS, TEST_ROWS = 16, 500
+_BINS = 10
+Figures = dict[str, Any]
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+
+
+def measure(backend: Backend, task: Path, folder: Path, **options: Any) -> Figures:
+    record = folder / "test.json"
+    if not record.exists():
+        result = bbt.optimize(
+            task / "train.jsonl", model=backend, out=folder, shots=SHOTS, holdout=0, **options
+        )
+        rows = read_rows(task / "test.jsonl")[:TEST_ROWS]
+        lines = bbt.load(folder, model=backend).predict(rows)
+        truth, said = [row["label"] for row in rows], [line["label"] for line in lines]
+        hits = np.array(truth) == np.array(said)
+        sureness = np.array([max(line["probabilities"].values()) for line in lines])
+        bins = np.minimum(sureness * _BINS, _BINS - 1).astype(int)
+        f1 = f1_score(truth, said, labels=result.labels, average=None, zero_division=0)
+        figures = {
+            "accuracy": 100 * hits.mean(),
+            "f1": dict(zip(result.labels, 100 * f1, strict=True)),
+            "mcc": 100 * matthews_corrcoef(truth, said),
+            "ece": np.abs(np.bincount(bins, sureness - hits)).sum() / len(rows),
+            "queries": result.usage.queries,
+            "calls": result.usage.queries / SHOTS / len(result.labels),
+            "members": result.prediction.queries,
+            "templates": [one.template for one in result.best.members or [result.best]],
+        }
+        record.write_text(json.dumps(figures))
+    stored: Figures = json.loads(record.read_text())
+    return stored
+
+
+def mean(runs: list[Figures], name: str) -> float:
+    return float(np.mean([run[name] for run in runs]))
+
+
+def table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
