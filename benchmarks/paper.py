@@ -59,7 +59,8 @@ def run_task(model: Stored, task: str, args: argparse.Namespace) -> Runs:
         best, *_ = run("auto", seed)["templates"]
         run("words", seed, method="none", template=best)
         run("single", seed, method="verbalizer", template=best)
-    chosen = {"candidates": 0, "templates": runs["auto"][0]["templates"]}
+    found = dict.fromkeys(template for run in runs["auto"] for template in run["templates"])
+    chosen = {"candidates": 0, "templates": list(found)}
     for top in (20, 5):
         settings = {} if args.search_again else {"templates": chosen}
         name = f"top{top}"
@@ -129,7 +130,7 @@ def main() -> None:
     parser.add_argument(
         "--search-again",
         action="store_true",
-        help="race the whole bank under top-k access, and not only the first seed's templates",
+        help="race the whole bank under top-k access, and not only the templates found above",
     )
     args = parser.parse_args()
     for task in args.tasks if args.hub else ():

@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,6 +82,17 @@ def test_a_row_depends_neither_on_its_neighbours_nor_on_the_order_of_labels(read
     assert swapped[:, ::-1] == pytest.approx(together, abs=0.05)
 
 
+def test_listed_tokens_are_ordered_spelled_and_agree_with_the_scores(ready):
+    top = ready.facts.top_tokens
+    assert bool(top) == (Capability.TOP_TOKENS in ready.facts.capabilities)
+    (replies,) = open_gateway(ready).replies([replace(asking(ROWS[:3]), top=top)])
+    assert replies.tokens.shape == replies.logprobs.shape == (3, top)
+    assert replies.scores == pytest.approx(score(ready, asking(ROWS[:3])), abs=0.05)
+    if top:
+        assert (replies.logprobs[:, :-1] >= replies.logprobs[:, 1:]).all()
+        assert (np.exp(replies.logprobs).sum(axis=1) < 1.01).all() and replies.tokens[:, 0].all()
+
+
 def test_the_estimate_covers_the_bill(ready):
     gateway, request = open_gateway(ready), asking(ROWS[4:9])
     gateway.score([request])
@@ -107,12 +119,15 @@ def test_it_writes_within_the_limit_and_by_the_seed_or_says_that_it_cannot(ready
     assert 0 < gateway.ledger.spent.output_tokens <= 12
 
 
-def test_a_run_holds_its_cap_replays_for_nothing_and_predicts_its_own_score(backend, tmp_path):
+@pytest.mark.parametrize(("method", "cap"), [("demos", 70), ("auto", 110)])
+def test_a_run_holds_its_cap_replays_for_nothing_and_predicts_its_own_score(
+    method, cap, backend, tmp_path
+):
     options = {"template": TEMPLATE, "instruction": INSTRUCTION, "holdout": ROWS[18:]}
-    options |= {"method": "demos", "settings": {"demos": {"count": 2, "rows": 8}}}
-    options |= {"model": backend, "max_queries": 70}
+    options |= {"method": method, "settings": {"demos": {"count": 2, "rows": 8}}}
+    options |= {"model": backend, "max_queries": cap}
     result = bbt.optimize(ROWS[:18], out=tmp_path / "run", **options)
-    assert 0 < result.usage.queries <= 70
+    assert 0 < result.usage.queries <= cap
     shutil.copytree(tmp_path / "run", tmp_path / "again")
     (tmp_path / "again" / "result.json").unlink()
     again = bbt.optimize(ROWS[:18], out=tmp_path / "again", **options)

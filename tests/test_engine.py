@@ -86,6 +86,31 @@ def test_scores_match_the_stock_model(architecture):
     assert log_softmax(backend.score(request)) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("architecture", ["roberta", "bert", "llama", "t5", "bart", "gpt_neox"])
+def test_listed_tokens_are_the_stock_models_and_leave_the_scores_alone(architecture):
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
+    model, tokenizer = tiny.build(architecture)
+    texts, encoder = render(TEXTS), Encoder(model, tokenizer)
+    bare = backend.list_top(ScoreRequest(texts, WORDS, top=7, top_only=True))
+    (one,) = encoder.query(texts[1], (), False, None, 7)[0].passes
+    inputs = {"decoder_input_ids": torch.tensor([one.decoder])} if one.decoder else {}
+    with torch.inference_mode():
+        logits = model(input_ids=torch.tensor([one.ids]), **inputs).logits[0, one.reads[0][0]]
+    values, ids = logits.log_softmax(-1).topk(7)
+    assert bare.logprobs[1] == pytest.approx(values.numpy(), abs=1e-3)
+    assert [t.strip() for t in bare.tokens[1]] == [
+        tokenizer.decode([i]).strip().removeprefix("##") for i in ids
+    ]
+    for answers in (WORDS, PHRASES, PHRASES[1:]):
+        replies = backend.list_top(ScoreRequest(texts, answers, top=7))
+        assert replies.logprobs == pytest.approx(bare.logprobs, abs=1e-3)
+        assert replies.scores == pytest.approx(
+            backend.score(ScoreRequest(texts, answers))[0], abs=1e-3
+        )
+    sizes = [backend.measure(ScoreRequest(texts, WORDS, top=top)).tokens for top in (0, 7)]
+    assert sizes[0].tolist() == sizes[1].tolist()
+
+
 def test_every_tuned_architecture_is_tested():
     assert set(tiny.TUNED) == set(tune._TUNED)
 

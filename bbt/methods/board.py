@@ -32,9 +32,5 @@ class Board:
         self._standings.insert(0, prompts)
 
     @property
-    def has_raced(self) -> bool:
-        return bool(self._standings)
-
-    @property
     def shortlist(self) -> list[Prompt]:
         return by_turns(*self._standings)

@@ -47,8 +47,7 @@ class Stages:
             asked, held = ledger.asked, self._board.trial(best)
             outcome: Outcome = "skipped"
             pair = None
-            done = held and held.is_saturated(self._metric, chosen=self._board.has_raced)
-            if not (self._auto and done):
+            if not (self._auto and held and held.is_saturated(self._metric)):
                 found = self._run_stage(index, best)
                 held, trial = self._board.trial(best), self._board.trial(found)
                 pair = paired(held, trial) if held and trial else None

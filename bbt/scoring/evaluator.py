@@ -118,7 +118,7 @@ def _by_label(prompt: Prompt, rows: Inputs, logprobs: Floats) -> Floats:
     # Having more words is no evidence for a label.
     scores[np.ptp(logprobs, axis=1) == 0] = 0.0
     best = scores == scores.max(axis=1, keepdims=True)
-    for i in np.flatnonzero(best.sum(axis=1) > 1):
+    for i in np.flatnonzero(best.sum(axis=1) > 1).tolist():
         # A tie goes to a label drawn by the row's text, and not always to the first.
         tied = sorted(np.flatnonzero(best[i]), key=prompt.verbalizer.words.__getitem__)
         draw = np.random.default_rng(zlib.crc32(repr(_key(rows[i])).encode()))

@@ -18,6 +18,8 @@ from bbt.scoring.readout import fit_readout
 _LEAST_LOGPROB = -7.0
 # Standard errors. A smaller difference in the metric says less than the log loss does.
 _CLEAR = 1.5
+# Of the errors that guessing makes.
+_ERRORS_LEFT = 0.06
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,18 +50,14 @@ class Trial:
         score = metric.score(self.logprobs[kept], self.rows.targets[kept])
         return score if metric.higher_is_better else -score
 
-    def is_saturated(self, metric: Metric, *, chosen: bool) -> bool:
-        """Whether the errors that are left lie within the noise of these rows.
-
-        A prompt that was `chosen` on them is flattered by them, and may have only half as many.
-        """
+    def is_saturated(self, metric: Metric) -> bool:
+        """Whether too few errors are left for a search to tell its candidates apart."""
         if not (metric.of_labels and answered(self.logprobs)):
             return False
         prior = log_prior(self.rows.targets, self.logprobs.shape[1])
         guess = Trial(self.answerer, self.rows, np.tile(prior, (len(self.rows), 1)))
         # Where one class has most rows, few errors are no achievement.
-        noise = min(0.5, 1 - guess.score(metric)) / np.sqrt(len(self.rows))
-        return bool(1 - self.score(metric) <= noise / (1 + chosen))
+        return 1 - self.score(metric) <= _ERRORS_LEFT * min(0.5, 1 - guess.score(metric))
 
 
 def paired(first: Trial, second: Trial) -> tuple[Trial, Trial] | None:
