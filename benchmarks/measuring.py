@@ -1,6 +1,7 @@
 """One run at 16 shots and its figures on the first test rows, stored so that a pass can resume."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from bbt.service.protocol import Backend
 
 SHOTS, TEST_ROWS = 16, 500
 _BINS = 10
+_LOPSIDED = 1.2
 Figures = dict[str, Any]
 
 
@@ -19,12 +21,23 @@ def read_rows(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
+def pool(task: Path) -> list[dict[str, Any]]:
+    """bbt takes the classes' shares from all the rows, so lopsided classes are cut to one size."""
+    rows = read_rows(task / "train.jsonl")
+    sizes, seen = Counter(row["label"] for row in rows).values(), Counter[str]()
+    most = min(sizes) if max(sizes) > _LOPSIDED * min(sizes) else len(rows)
+    kept = []
+    for row in rows:
+        seen[row["label"]] += 1
+        kept += [row] * (seen[row["label"]] <= most)
+    return kept
+
+
 def measure(backend: Backend, task: Path, folder: Path, **options: Any) -> Figures:
+    # A finished run returns at once, and one with another model or other options is refused.
+    result = bbt.optimize(pool(task), model=backend, out=folder, shots=SHOTS, holdout=0, **options)
     record = folder / "test.json"
     if not record.exists():
-        result = bbt.optimize(
-            task / "train.jsonl", model=backend, out=folder, shots=SHOTS, holdout=0, **options
-        )
         rows = read_rows(task / "test.jsonl")[:TEST_ROWS]
         lines = bbt.load(folder, model=backend).predict(rows)
         truth, said = [row["label"] for row in rows], [line["label"] for line in lines]

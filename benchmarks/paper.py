@@ -26,8 +26,8 @@ SIX = ("sst2", "yelp", "agnews", "dbpedia", "snli", "rte")
 ROWS = {
     "start": "The paper's prompt",
     "verbalizer": "The same, with a readout",
-    "words": "`auto`'s best single prompt, plain label words",
-    "single": "The same, with a readout",
+    "words": "The best single template, plain label words",
+    "single": "`auto`'s first template, with a readout",
     "auto": "`auto`",
     "top20": "`auto`, top 20 only",
     "top5": "`auto`, top 5 only",
@@ -57,14 +57,12 @@ def run_task(model: Stored, task: str, args: argparse.Namespace) -> Runs:
     for seed in args.seeds:
         run("verbalizer", seed, method="verbalizer")
         best, *_ = run("auto", seed)["templates"]
-        run("words", seed, method="none", template=best)
         run("single", seed, method="verbalizer", template=best)
     found = dict.fromkeys(template for run in runs["auto"] for template in run["templates"])
-    chosen = {"candidates": 0, "templates": list(found)}
+    settings = {} if args.search_again else {"templates": {"candidates": 0, "templates": [*found]}}
+    run("words", args.seeds[0], method="templates", settings=settings)
     for top in (20, 5):
-        settings = {} if args.search_again else {"templates": chosen}
-        name = f"top{top}"
-        run(name, args.seeds[0], TopOnly(model, top), settings=settings)
+        run(f"top{top}", args.seeds[0], TopOnly(model, top), settings=settings)
     return runs
 
 
@@ -130,7 +128,7 @@ def main() -> None:
     parser.add_argument(
         "--search-again",
         action="store_true",
-        help="race the whole bank under top-k access, and not only the templates found above",
+        help="with plain words and top-k access, race the whole bank and not only auto's templates",
     )
     args = parser.parse_args()
     for task in args.tasks if args.hub else ():

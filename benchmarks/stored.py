@@ -53,7 +53,10 @@ class Stored:
                 )
         found = [Replies.unpacked(self._get(key) or b"") for key in keys]
         blank = np.zeros((1, len(request.answers)), np.float32)
-        return Replies.joined([replace(f, scores=blank) if request.top_only else f for f in found])
+        whole = Replies.joined([replace(f, scores=blank) if request.top_only else f for f in found])
+        return Replies(
+            whole.scores, whole.tokens[:, : request.top], whole.logprobs[:, : request.top]
+        )
 
     def _get(self, key: str) -> bytes | None:
         row = self._db.execute("SELECT data FROM replies WHERE key = ?", (key,)).fetchone()
@@ -80,7 +83,7 @@ class TopOnly:
         return self.list_top(request).scores[None]
 
     def list_top(self, request: ScoreRequest, on_done: OnDone = None) -> Replies:
-        whole = self._model.list_top(replace(request, top_only=True))
+        whole = self._model.list_top(replace(request, top=self._top, top_only=True))
         lists = [
             list(zip(tokens[: self._top], logprobs[: self._top].tolist(), strict=True))
             for tokens, logprobs in zip(whole.tokens, whole.logprobs, strict=True)

@@ -21,7 +21,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import bbt
 from bbt.arrays import Floats
-from measuring import TEST_ROWS, Figures, mean, measure, read_rows, table
+from measuring import TEST_ROWS, Figures, mean, measure, pool, read_rows, table
 from stored import Stored
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,7 +52,7 @@ def classifiers(task: Path, folder: Path) -> Figures:
     if not record.exists():
         split, rows = (
             json.loads((folder / "run.json").read_text())["split"],
-            read_rows(task / "train.jsonl"),
+            pool(task),
         )
         train = [rows[i] for i in split["train"] + split["selection"]]
         test = read_rows(task / "test.jsonl")[:TEST_ROWS]

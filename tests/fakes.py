@@ -123,7 +123,7 @@ class InstructedBackend(ScriptedBackend):
 
 
 def name_of(number):
-    return " " + "".join("abcdefghij"[int(digit)] for digit in f"{number:03}")
+    return " " + "".join("klmnpqrstv"[int(digit)] for digit in f"{number:03}")
 
 
 class ListingBackend(InstructedBackend):

@@ -49,6 +49,18 @@ def test_a_member_must_pay_its_way(tmp_path):
     assert alike.prediction.queries == apart.prediction.queries == 1
 
 
+def test_no_method_may_follow_an_ensemble(tmp_path):
+    with pytest.raises(bbt.InputError, match="must end a chain"):
+        run(ListingBackend(), tmp_path, method="ensemble,calibrate")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_raised_cap_keeps_the_readout_that_more_rows_give(seed, tmp_path):
+    backend = ListingBackend(lambda _: 0.4)
+    assert run(backend, tmp_path, max_queries=20, holdout=0, seed=seed).methods == ("verbalizer",)
+    assert outcomes(run(backend, tmp_path, max_queries=500, holdout=0, seed=seed))[1][1] == "kept"
+
+
 def test_a_damaged_ensemble_is_refused(tmp_path):
     run(ListingBackend(lambda _: 0.3), tmp_path, method="verbalizer,ensemble", shots=16)
     content = json.loads((tmp_path / "prompt.json").read_text())

@@ -22,22 +22,27 @@ MOST_CLASSES = 1000
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Rows of input text, and the index of each row's label."""
+    """Rows of input text, and the index of each row's label. Related rows share a group."""
 
     rows: tuple[dict[str, str], ...]
     targets: Ints
+    groups: Ints
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Sequence[int]) -> "Examples":
-        return Examples(tuple(self.rows[i] for i in indices), self.targets[list(indices)])
+        places = list(indices)
+        return Examples(
+            tuple(self.rows[i] for i in places), self.targets[places], self.groups[places]
+        )
 
     def __add__(self, other: "Examples") -> "Examples":
-        return Examples(self.rows + other.rows, np.concatenate([self.targets, other.targets]))
+        targets, groups = np.r_[self.targets, other.targets], np.r_[self.groups, other.groups]
+        return Examples(self.rows + other.rows, targets, groups)
 
     def first(self, count: int) -> "Examples":
-        return Examples(self.rows[:count], self.targets[:count])
+        return Examples(self.rows[:count], self.targets[:count], self.groups[:count])
 
 
 def cell_text(cell: Any) -> str:
@@ -111,7 +116,7 @@ def read_examples(
                 f"Their labels are {', '.join(map(repr, labels[:20]))}."
             )
         targets.append(index[fold(text)])
-    return Examples(read_inputs(table, inputs), np.array(targets))
+    return Examples(read_inputs(table, inputs), np.array(targets), np.arange(len(targets)))
 
 
 def _label_texts(table: Table, column: str) -> list[str]:

@@ -29,41 +29,55 @@ def request(examples: Sequence[Solved]) -> Rendered:
     return Rendered("", solved_inputs("Here are some solved inputs.\n\n", examples, closing))
 
 
+def fills_gaps(writer: Gateway) -> bool:
+    return {Capability.MASK_FILLING, Capability.CHOSEN_TOKENS} <= {
+        *writer.backend.facts.capabilities
+    }
+
+
 def write(
     writer: Gateway,
     samples: Sequence[Sequence[Solved]],
     answers: tuple[str, ...],
     rng: np.random.Generator,
+    *,
+    between: bool,
 ) -> list[str]:
-    """Distinct phrases, best first. It sends at most one request for each sample."""
-    offered = set(writer.backend.facts.capabilities)
-    if {Capability.MASK_FILLING, Capability.CHOSEN_TOKENS} <= offered:
-        return _infill(
-            writer, [sample[i % len(sample)] for i, sample in enumerate(samples)], answers
-        )
+    """Distinct phrases, best first. It sends at most one request for each sample.
+
+    With `between`, a writer that fills gaps puts the answer between the columns of a pair.
+    """
+    if fills_gaps(writer):
+        examples = [sample[i % len(sample)] for i, sample in enumerate(samples)]
+        return _infill(writer, examples, [_gap(*one, between) for one in examples], answers)
     samples = samples[: len(samples) // 2]
     texts = tuple(map(request, samples))
     asked = GenerateRequest(texts, ROOM, temperature=0.9, seed=int(rng.integers(2**30)))
     return _distinct(writer.generate(asked), samples, answers)
 
 
-def _infill(writer: Gateway, examples: Sequence[Solved], answers: tuple[str, ...]) -> list[str]:
+def _infill(
+    writer: Gateway, examples: Sequence[Solved], gaps: list[Rendered], answers: tuple[str, ...]
+) -> list[str]:
     """As in LM-BFF (Gao et al. 2021, arXiv:2012.15723): fill the gap between a row and its answer,
     and rank the fillings by their likelihood over other rows.
     """
-    gaps = tuple(
-        Rendered("", ("", " ".join(row.values())[:EXAMPLE_LENGTH], " "), (f" {word}.",))
-        for row, word in examples
-    )
     filled = len(gaps) * 3 // 4
-    replies = writer.generate(GenerateRequest(gaps[:filled], ROOM // 2))
+    replies = writer.generate(GenerateRequest(tuple(gaps[:filled]), ROOM // 2))
     phrases = _distinct(replies, [[example] for example in examples], answers)
     if len(phrases) < 2:
         return phrases
-    (logprobs,) = writer.score([ScoreRequest(gaps[filled:], tuple(phrases))])
+    (logprobs,) = writer.score([ScoreRequest(tuple(gaps[filled:]), tuple(phrases))])
     # By the word, or the shortest would always win.
     means = logprobs[0].mean(axis=0) / [len(phrase.split()) for phrase in phrases]
     return [phrases[i] for i in np.argsort(-means.round(4), kind="stable")]
+
+
+def _gap(row: dict[str, str], word: str, between: bool) -> Rendered:
+    cells = [cell[: EXAMPLE_LENGTH // len(row)] for cell in row.values()]
+    if between:
+        return Rendered("", ("", cells[0], " "), (f" {word}, ", cells[-1], ""))
+    return Rendered("", ("", " ".join(cells), " "), (f" {word}.",))
 
 
 def _distinct(

@@ -1,7 +1,7 @@
 """Finds the best of many prompts by successive halving on shared rows."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,14 +16,12 @@ from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.scoring.calibration import log_prior
-from bbt.scoring.trial import Trial, fitted
+from bbt.scoring.trial import Trial, fitted, is_gain
 
 # Rows for each prompt in the first round: what a field is sized for, and the least that will do.
 _FIRST_ROWS, _FEWEST_FIRST_ROWS = 12, 4
 # Standard errors behind the leader at which a prompt is dropped whatever its rank.
 _HOPELESS = 3.0
-# One confident mistake must not outweigh a whole minibatch.
-_LEAST_LOGPROB = -5.0
 _CALIBRATION_ROWS = 128
 RACE_ROWS = 300
 
@@ -146,18 +144,22 @@ class Race:
 
         most = len(self.rows) if most is None else min(most, len(self.rows))
         depth = bisect_right(range(1, most + 1), max(0, queries), key=cost)
-        while True:
-            wanted = {e: rows for e in entrants if (rows := self._unscored(e, depth))}
-            jobs = [(e.prompt, self._inputs(rows)) for e, rows in wanted.items()]
-            if not jobs or self._search.affords_scoring(jobs):
-                break
-            depth = depth * 3 // 4
+
+        def jobs(depth: int) -> list[tuple[Prompt, Inputs]]:
+            unscored = ((e.prompt, self._inputs(self._unscored(e, depth))) for e in entrants)
+            return [(prompt, rows) for prompt, rows in unscored if rows]
+
+        def too_dear(depth: int) -> bool:
+            return bool(jobs(depth)) and not self._search.affords_scoring(jobs(depth))
+
+        if too_dear(depth):
+            depth = bisect_left(range(1, depth), True, key=too_dear)
+        wanted = {e: rows for e in entrants if (rows := self._unscored(e, depth))}
+        bought = self._search.evaluator.replies(jobs(depth))
         for entrant in entrants:
             gap = np.full((max(0, depth - len(entrant.scores)), self._labels), np.nan)
             entrant.scores = np.concatenate([entrant.scores, gap])
-        for (entrant, rows), replies in zip(
-            wanted.items(), self._search.evaluator.replies(jobs), strict=True
-        ):
+        for (entrant, rows), replies in zip(wanted.items(), bought, strict=True):
             entrant.scores[rows] = replies.scores
         for entrant in entrants:
             if entrant is self.entrants[0] or self.is_sound(entrant, depth):
@@ -191,7 +193,11 @@ class Race:
         settled = reader.calibration and (reader.readout or depth < _CALIBRATION_ROWS // 2)
         if leader is first and (settled or not self.fits):
             return self._first
-        return board.note(self.trial(leader, depth)).members[0]
+        held, trial = board.trial(self._first), self.trial(leader, depth)
+        outgrown = reader.readout and held and len(held.rows) > depth
+        if held and outgrown and not is_gain(held, trial, self._search.metric):
+            return self._first
+        return board.note(trial).members[0]
 
     def _remembered(self, prompt: Prompt) -> Floats:
         evaluator = self._search.evaluator
@@ -235,7 +241,7 @@ class Race:
         score = score if metric.higher_is_better else -score
         right = self._right(entrant, depth)
         if self._by == "likelihood":
-            return float(np.maximum(right, _LEAST_LOGPROB).mean())
+            return -self.trial(entrant, depth).loss
         # On few rows the right label's probability says more than a count. On many it says less.
         weight = _FIRST_ROWS * 4 / len(right) if self._by == "both" else 1e-6
         return score + weight * float(np.exp(right).mean())

@@ -99,11 +99,13 @@ class Templates(Racing):
             draw_examples(prompt, search.train, _EXAMPLES, rng)
             for _ in range(phrases.TRIES * count)
         ]
-        found = phrases.write(search.proposer, samples, prompt.verbalizer.answers, rng)[:count]
-        if Capability.MASK_FILLING not in search.facts.capabilities:
+        masked, columns = Capability.MASK_FILLING in search.facts.capabilities, prompt.columns
+        between = masked and len(columns) == 2 and phrases.fills_gaps(search.proposer)
+        answers = prompt.verbalizer.answers
+        found = phrases.write(search.proposer, samples, answers, rng, between=between)[:count]
+        if not masked:
             return [replace(prompt, template=prompt.template.led_by(phrase)) for phrase in found]
-        columns, rows = prompt.columns, search.train.rows
-        made = (around(phrase, columns, rows, between=len(columns) == 2) for phrase in found)
+        made = (around(phrase, columns, search.train.rows, between=between) for phrase in found)
         return [_reframed(prompt, template, search) for template in made]
 
 

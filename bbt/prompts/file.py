@@ -52,6 +52,13 @@ class _PromptEntry(Record):
     demos: Demos | None = None
 
     @model_validator(mode="after")
+    def _check_readout(self) -> Self:
+        readout = self.verbalizer.readout
+        if readout and not (readout.words or (readout.top and readout.tokens)):
+            raise ValueError("the readout has no weights")
+        return self
+
+    @model_validator(mode="after")
     def _check_demos(self) -> Self:
         columns, labels = set(Template(self.template).columns), len(self.verbalizer.labels)
         if self.demos and not 0 < self.demos.count <= len(self.demos.examples):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import repeat
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -11,7 +12,8 @@ from bbt.arrays import Floats
 from bbt.prompts.listing import Replies
 from bbt.storage import Record
 
-Matrix = tuple[tuple[float, ...], ...]
+# Bounded, so that no sum of them overflows.
+Weights = tuple[Annotated[float, Field(ge=-1e12, le=1e12)], ...]
 
 
 class Readout(Record):
@@ -22,9 +24,9 @@ class Readout(Record):
     """
 
     top: int = Field(ge=0, le=4096)
-    words: Matrix | None = ()
+    words: tuple[Weights, ...] | None = ()
     cues: tuple[tuple[str, ...], ...] = ()
-    tokens: dict[str, tuple[float, ...]] = Field(default_factory=dict)
+    tokens: dict[str, Weights] = Field(default_factory=dict)
 
     @property
     def blank(self) -> "Readout":

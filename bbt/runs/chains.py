@@ -15,6 +15,8 @@ def check_methods(options: Options) -> None:
     named = () if options.method in (("auto",), ("none",)) else options.method
     for name in (*named, *options.settings):
         make_method(name, options.settings)
+    if "ensemble" in named[:-1]:
+        raise InputError("ensemble must end a chain, since a later method would undo it.")
 
 
 def may_propose(options: Options) -> bool:
@@ -66,7 +68,7 @@ def _automatic(
         "templates": Capability.LABEL_PROBABILITIES not in offered,
         "ape": bool(models.writer),
         "demos": follows,
-        "ensemble": probabilities,
+        "ensemble": options.scoring != "text",
         "soft": make_method("soft", options.settings).needs <= offered,
     }
     names = [name for name, suited in suits.items() if suited]

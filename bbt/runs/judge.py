@@ -52,7 +52,7 @@ def judge(
         for prompt, own in zip(prompts, scores, strict=True)
     )
     return Judgement(
-        compare(metric, old, new, targets, groups=task.groups[judged], look=look),
+        compare(metric, old, new, targets, groups=task.examples.groups[judged], look=look),
         tuple(metric.score(logprobs, targets) for logprobs in (old, new)),
         tuple(int(unread(own[kept]).sum()) for own in scores),
         len(kept),

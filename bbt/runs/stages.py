@@ -64,11 +64,15 @@ class Stages:
                 usage=Bill.of(ledger.asked - asked, self._manifest.caps),
             )
             self.results.append(result)
-        if "verbalizer" in plan.chain and (trial := self._board.trial(best)):
-            split, labels = self._manifest.split, len(best.verbalizer.labels)
-            seen = np.delete(self._task.examples.targets, list(split.holdout))
-            best = balanced(trial, log_prior(seen, labels), self._metric)
-        return best
+        return self._balanced(best)
+
+    def _balanced(self, best: Answerer) -> Answerer:
+        split, targets = self._manifest.split, self._task.examples.targets
+        # The papers' methods know only their shots, in which the classes are even.
+        own_shares = "verbalizer" in self._manifest.plan.chain or not self._options.shots
+        seen = np.delete(targets, list(split.holdout)) if own_shares else targets[list(split.train)]
+        shares = log_prior(seen, len(best.verbalizer.labels))
+        return balanced(best, self._board.trial(best), shares, self._metric)
 
     def _run_stage(self, index: int, best: Answerer) -> Answerer:
         stage, examples = self._manifest.plan.stages[index], self._task.examples

@@ -3,12 +3,11 @@
 import logging
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bbt.arrays import Ints
 from bbt.data.examples import Examples, cell_text, find_labels, read_examples
 from bbt.data.read import Rows, Table, read_table
 from bbt.data.split import Split, link, split_rows, text_keys
@@ -27,10 +26,12 @@ _IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
 
 @dataclass(frozen=True)
 class Task:
-    """`examples` holds the user's rows, then those of a separate held-out file."""
+    """`examples` holds the user's rows, then those of a separate held-out file.
+
+    Rows with one text or one --group-by value are one group.
+    """
 
     examples: Examples
-    groups: Ints  # rows with one text or one --group-by value share a number
     split: Split
     baseline: Prompt
     label: str
@@ -66,7 +67,7 @@ def prepare_task(rows: Rows, options: Options) -> Task:
         groups[members] = number
     split = _split(examples, linked, len(table.rows), labels, options)
     fingerprint = digest(examples.rows, examples.targets.tolist(), keys[1:], len(table.rows))
-    return Task(examples, groups, split, baseline, label, fingerprint)
+    return Task(replace(examples, groups=groups), split, baseline, label, fingerprint)
 
 
 def _label_column(table: Table, options: Options) -> str:

@@ -16,21 +16,22 @@ from bbt.scoring.trial import Trial
 _STRENGTHS = (0.5, 0.25, 0.75, 0.0, 1.0)
 
 
-def balanced(trial: Trial, shares: Floats, metric: Metric) -> Answerer:
+def balanced(answerer: Answerer, trial: Trial | None, shares: Floats, metric: Metric) -> Answerer:
     """`shares` are logarithms. They differ from those of the trial's rows under `--shots`."""
-    verbalizer, kept = trial.answerer.verbalizer, answered(trial.logprobs)
-    if not (kept and (calibration := verbalizer.calibration)):
-        return trial.answerer
-    targets = trial.rows.targets[kept]
-    shift = shares - log_prior(targets, len(shares))
-    calibration = Calibration(scale=calibration.scale, bias=(calibration.bias + shift).tolist())
-    tilt = None
-    if metric.weighs_classes and np.ptp(shares) > 0:
+    verbalizer, strength = answerer.verbalizer, _STRENGTHS[0]
+    if not (calibration := verbalizer.calibration):
+        return answerer
+    if trial and (kept := answered(trial.logprobs)):
+        targets = trial.rows.targets[kept]
+        shift = shares - log_prior(targets, len(shares))
+        calibration = Calibration(scale=calibration.scale, bias=(calibration.bias + shift).tolist())
         logits, weights = trial.logprobs[kept] + shift, np.exp(shift[targets])
 
         def score(strength: float) -> float:
             tallies = metric.tally(logits - strength * shares, targets)
             return round(float(metric.finish(np.average(tallies, 0, weights))), 9)
 
-        tilt = tuple((-max(_STRENGTHS, key=score) * shares).tolist())
-    return replace(trial.answerer, verbalizer=verbalizer.but(calibration=calibration, tilt=tilt))
+        strength = max(_STRENGTHS, key=score)
+    tilted = metric.weighs_classes and np.ptp(shares) > 0
+    tilt = tuple((-strength * shares).tolist()) if tilted else None
+    return replace(answerer, verbalizer=verbalizer.but(calibration=calibration, tilt=tilt))

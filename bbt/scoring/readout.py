@@ -26,9 +26,9 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[^\W_a-z]+")
 
 
 def fit_readout(
-    verbalizer: Verbalizer, replies: Replies, targets: Ints
+    verbalizer: Verbalizer, replies: Replies, targets: Ints, groups: Ints
 ) -> tuple[Verbalizer, Floats]:
-    """The fitted verbalizer, and each row's log-probabilities from a fit that left it out.
+    """The fitted verbalizer, and each row's log-probabilities from a fit without its group.
 
     The label words' own scores and ridge regressions on the whole reply are each linear in the
     reply. They are blended by how well they predict rows left out, into one set of weights.
@@ -47,7 +47,7 @@ def fit_readout(
         prior[labels + places[token]] = weights
     penalties = [_PENALTY if blank.top > _SHORT_LIST else _SHORT_LIST_PENALTY]
     penalties += [_WEAK_PENALTY] * (len(targets) > _MANY_ROWS)
-    parts = [(prior, features @ prior), *_ridges(features, labels, targets, penalties)]
+    parts = [(prior, features @ prior), *_ridges(features, labels, targets, groups, penalties)]
     shares, bias = fit_blend([left_out for _, left_out in parts], targets, _EVENNESS)
     matrix = _rounded(np.tensordot(shares, [weights for weights, _ in parts], axes=1))
     readout = Readout(
@@ -71,7 +71,7 @@ def _likeliest(replies: Replies, count: int) -> list[str]:
 
 
 def _ridges(
-    features: Floats, labels: int, targets: Ints, penalties: Sequence[float]
+    features: Floats, labels: int, targets: Ints, groups: Ints, penalties: Sequence[float]
 ) -> list[tuple[Floats, Floats]]:
     """For each penalty, the weights and the left-out predictions. The features are centred."""
     scaled = features.copy()
@@ -95,12 +95,32 @@ def _ridges(
     for penalty in penalties:
         damped = along / (values.clip(0) + penalty)
         residuals = wanted - damped @ (along.T @ wanted)
-        leverage = (damped * along).sum(axis=1, keepdims=True)
         weights = scales[:, None] * (scaled.T @ residuals) / penalty
         if listed:
             weights[labels:] -= weights[labels:].mean(axis=0)
-        fits.append((weights, wanted - residuals / (1 - leverage)))
+        fits.append((weights, _left_out(wanted, residuals, damped, along, groups)))
     return fits
+
+
+def _left_out(
+    wanted: Floats, residuals: Floats, damped: Floats, along: Floats, groups: Ints
+) -> Floats:
+    """What a fit without each row's group predicts for it, less that fit's class shares.
+
+    The hat matrix is `damped @ along.T`, and 1 / rows for the centring. Without that part, a row's
+    own label would reach its prediction.
+    """
+    rows, predicted = len(wanted), np.zeros_like(wanted)
+    _, owners, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order = np.argsort(owners, kind="stable")
+    for size in np.unique(sizes[sizes < rows]):
+        own = order[sizes[owners[order]] == size].reshape(-1, size)
+        hat = damped[own] @ along[own].swapaxes(1, 2) + 1 / rows
+        errors = np.linalg.solve(np.eye(size) - hat, residuals[own])
+        predicted[own] = (
+            wanted[own] - errors + wanted[own].sum(axis=1, keepdims=True) / (rows - size)
+        )
+    return predicted
 
 
 def _name_weights(words: Sequence[Sequence[str]], replies: Replies) -> dict[str, Floats]:

@@ -71,12 +71,14 @@ def paired(first: Trial, second: Trial) -> tuple[Trial, Trial] | None:
 def is_gain(old: Trial, new: Trial, metric: Metric) -> bool:
     """The metric decides where its difference is clear, and otherwise the log loss.
 
-    A lead on a few rows must be larger before it replaces what has done well on many.
+    Of two results, the one that rests on more rows gets the benefit of the doubt.
     """
-    if not (pair := paired(old, new)):
+    before, after = ([m.unfitted() for m in trial.answerer.members] for trial in (old, new))
+    refitted = before == after and old.answerer.verbalizer.calibration is not None
+    if (refitted and len(new.rows) > len(old.rows)) or not (pair := paired(old, new)):
         return True
     rows = len(pair[0].rows)
-    doubt = rows**-0.5 - len(answered(old.logprobs)) ** -0.5
+    doubt = len(answered(new.logprobs)) ** -0.5 - len(answered(old.logprobs)) ** -0.5
     differing = (pair[0].logprobs.argmax(axis=1) != pair[1].logprobs.argmax(axis=1)).sum()
     lead = pair[1].score(metric) - pair[0].score(metric)
     # Rounded, so that a replay on another machine decides alike.
@@ -88,10 +90,12 @@ def is_gain(old: Trial, new: Trial, metric: Metric) -> bool:
 def fitted(prompt: Prompt, rows: Examples, replies: Replies) -> Trial:
     """The prompt with its readout or, if it has none, its calibration fitted to these rows."""
     if not (kept := answered(replies.scores)):
-        return Trial.of(prompt, rows, replies)
+        return Trial.of(prompt.by_words(), rows, replies)
     if not prompt.verbalizer.readout:
         calibration = fit_calibration(replies.scores[kept], rows.targets[kept])
         return Trial.of(prompt.reading(calibration=calibration), rows, replies)
     logprobs = np.full(replies.scores.shape, np.nan)
-    verbalizer, logprobs[kept] = fit_readout(prompt.verbalizer, replies[kept], rows.targets[kept])
+    verbalizer, logprobs[kept] = fit_readout(
+        prompt.verbalizer, replies[kept], rows.targets[kept], rows.groups[kept]
+    )
     return Trial(prompt.reading(**dict(verbalizer)), rows, logprobs)

@@ -25,7 +25,8 @@ class OpenAIBackend(HostedBackend[Dialect]):
 
     @property
     def facts(self) -> Facts:
-        return super().facts.model_copy(update={"top_tokens": self.findings.top})
+        top = self.findings.top and (self.findings.listed or self.findings.top)
+        return super().facts.model_copy(update={"top_tokens": top})
 
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
