@@ -39,7 +39,8 @@ def test_optimize_then_predict_and_evaluate(bbt, optimize, write, tmp_path):
     held[0]["text"] = "long " * 500
     data, out = write("held.tsv", held), tmp_path / "run"
     config = write("settings.toml", "[soft]\ndimension = 20\npopulation = 50\n")
-    options = ["--config", config, "--set", "soft.population=4", "--holdout", data]
+    options = ["--method", "soft", "--config", config, "--set", "soft.population=4"]
+    options += ["--holdout", data]
     code, printed, _ = bbt(*optimize, *options, "--out", out, "--max-queries", 150, "--json")
     result = json.loads(printed)
     assert code == 0 and result == json.loads((out / "result.json").read_text())

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -97,10 +98,12 @@ class Planner:
         """The first that fits and gives each new stage enough to be of use, or else the last."""
         chosen = None
         for plan, least in options:
-            if self._fits(plan(least)):
-                chosen = self._largest(plan, least)
-                if all(map(self._is_worthwhile, chosen.stages[kept:])):
-                    break
+            # A stage's longest prompt may not fit the context, and then `auto` does without it.
+            with suppress(*[InputError] * self._auto):
+                if self._fits(plan(least)):
+                    chosen = self._largest(plan, least)
+                    if all(map(self._is_worthwhile, chosen.stages[kept:])):
+                        break
         return chosen
 
     def _is_worthwhile(self, stage: Stage) -> bool:
