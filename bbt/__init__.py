@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bbt.runs.predictor import Predictor, load
     from bbt.runs.probe import probe
     from bbt.runs.result import Estimate, Preview, Probed, Progress, Result
-    from bbt.service.discovery import open_backend
+    from bbt.service.discovery import open_backend, serve
 
 __all__ = [
     "BbtError",
@@ -26,6 +26,7 @@ __all__ = [
     "open_backend",
     "optimize",
     "probe",
+    "serve",
 ]
 
 # Imported on use, so that `bbt --help` does not wait for SciPy.

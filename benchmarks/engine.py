@@ -28,7 +28,8 @@ from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt.prompts.template import Template
 from bbt.service.protocol import ScoreRequest
 from bbt_backends.hf.backend import LocalBackend
-from bbt_backends.hf.load import Kind, kind_of, load_checkpoint, pick_device
+from bbt_backends.hf.kinds import Kind, kind_of
+from bbt_backends.hf.load import load_checkpoint, pick_device
 from bbt_backends.hf.modules import Dense, Focus
 from bbt_backends.hf.tune import fast_dtypes, prefers_onednn
 from tasks import TASKS
@@ -150,6 +151,16 @@ def rounding(name: str, texts: list[str]) -> tuple[float, float]:
     return float(np.abs(full - half).mean()), float(np.abs(full - half).max())
 
 
+def randomised(name: str, folder: str) -> str:
+    config = transformers.AutoConfig.from_pretrained(name)
+    masked = kind_of(config) is Kind.MASKED
+    loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    loader.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
+
+
 def report(name: str, data: Path, args: argparse.Namespace) -> None:
     texts = [json.loads(line)["text"] for line in data.read_text("utf-8").splitlines()]
     ours = apart(tuned, name, data, args.generations)
@@ -161,7 +172,7 @@ def report(name: str, data: Path, args: argparse.Namespace) -> None:
         stock, name, call if native else call[:2], torch.bfloat16, 3 if native else 1
     )
     peak = product_peak(ours["dtype"])
-    print(f"\n{name} ({ours['engine']})\n\n| | Queries/s | Ratio | Peak MiB |\n|---|---|---|---|")
+    print(f"({ours['engine']})\n\n| | Queries/s | Ratio | Peak MiB |\n|---|---|---|---|")
     for label, rate, memory in (
         ("Stock float32", full, full_memory),
         ("Stock bfloat16" + ("" if native else " (emulated, 2 rows)"), half, half_memory),
@@ -181,13 +192,19 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--generations", type=int, default=2, help="of 20 calls each")
+    parser.add_argument(
+        "--random-weights", action="store_true", help="needs only a model's config and tokenizer"
+    )
     args = parser.parse_args()
     print(
         f"torch {torch.__version__}, transformers {transformers.__version__}, {DEVICE}, "
         f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     )
     for name in args.models:
-        report(name, args.data / "sst2" / "train.jsonl", args)
+        with tempfile.TemporaryDirectory() as folder:
+            model = apart(randomised, name, folder) if args.random_weights else name
+            print(f"\n{name}{', random weights' * args.random_weights}", end=" ", flush=True)
+            report(model, args.data / "sst2" / "train.jsonl", args)
 
 
 if __name__ == "__main__":

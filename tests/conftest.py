@@ -64,3 +64,14 @@ def tiny_folder(tmp_path_factory):
     for part in build("roberta"):
         part.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory):
+    """A small chat model with random weights, in bfloat16 as most are published."""
+    from tiny import build
+
+    folder, (model, tokenizer) = tmp_path_factory.mktemp("chat"), build("qwen2")
+    model.bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -18,6 +18,7 @@ from bbt.service.protocol import Capability, GenerateRequest, ScoreRequest
 from bbt.service.throttle import Throttle
 from fakes import make_rows
 from server import Server
+from serving import served, standing_in
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE, INSTRUCTION = "{text}\nIt is {answer}", "Say bad or good."
@@ -34,16 +35,25 @@ SCRIPTED = {
     "decisions": {},
 }
 LOCAL = {"hf masked": "roberta", "hf causal": "llama", "hf seq2seq": "t5"}
+SERVED = {"bbt masked": "roberta", "bbt causal": "llama", "bbt seq2seq": "t5"}
 
 
-@pytest.fixture(scope="module", params=[*LOCAL, *SCRIPTED, "llama-server"])
-def backend(request):
+@pytest.fixture(
+    scope="module", params=[*LOCAL, *SERVED, *SCRIPTED, "vllm", "sglang", "llama-server"]
+)
+def backend(request, chat_folder):
     with ExitStack() as stack:
         if request.param in LOCAL:
             from bbt_backends.hf.backend import LocalBackend
             from tiny import build
 
             yield LocalBackend("tiny", *build(LOCAL[request.param]), dtype="float32")
+        elif request.param in SERVED:
+            url = stack.enter_context(served(SERVED[request.param])).url
+            yield bbt.open_backend("bbt:tiny", base_url=url)
+        elif request.param in ("vllm", "sglang"):
+            url = stack.enter_context(standing_in(chat_folder)).url
+            yield bbt.open_backend(f"{request.param}:{chat_folder}", base_url=url)
         elif request.param in SCRIPTED:
             server = stack.enter_context(Server(context=400, **SCRIPTED[request.param]))
             scheme = "decisions" if request.param == "decisions" else "openai"
@@ -87,7 +97,9 @@ def test_listed_tokens_are_ordered_spelled_and_agree_with_the_scores(ready):
     assert bool(top) == (Capability.TOP_TOKENS in ready.facts.capabilities)
     (replies,) = open_gateway(ready).replies([replace(asking(ROWS[:3]), top=top)])
     assert replies.tokens.shape == replies.logprobs.shape == (3, top)
-    assert replies.scores == pytest.approx(score(ready, asking(ROWS[:3])), abs=0.05)
+    assert np.isfinite(replies.scores).all()
+    if not ready.facts.name.startswith(("vllm", "sglang")):  # whose list replaces chosen tokens
+        assert replies.scores == pytest.approx(score(ready, asking(ROWS[:3])), abs=0.05)
     if top:
         assert (replies.logprobs[:, :-1] >= replies.logprobs[:, 1:]).all()
         assert (np.exp(replies.logprobs).sum(axis=1) < 1.01).all() and replies.tokens[:, 0].all()

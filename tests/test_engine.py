@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from bbt import InputError, ServiceError
@@ -14,8 +15,8 @@ from bbt.prompts.verbalizer import log_softmax
 from bbt.service.protocol import Capability, ScoreRequest
 from bbt_backends.hf import tune
 from bbt_backends.hf.backend import LocalBackend
-from bbt_backends.hf.encode import Encoder
-from bbt_backends.hf.load import find_layers, load_checkpoint
+from bbt_backends.hf.load import find_layers, load_checkpoint, make_encoder
+from bbt_backends.hf.prefixes import PrefixCache
 
 TEXTS = ["fine", "a dull film", "a dull film with one fine scene near the end", "long " * 60, "odd"]
 WORDS = ("bad", "great")
@@ -59,7 +60,7 @@ def stock_reads(model, one, soft):
 
 
 def stock_scores(model, tokenizer, request):
-    encoder, soft = Encoder(model, tokenizer), request.soft
+    encoder, soft = make_encoder(model, tokenizer), request.soft
     members = [soft.member(i) for i in range(len(soft))] if soft else [None]
     columns = []
     for text in request.texts:
@@ -90,7 +91,7 @@ def test_scores_match_the_stock_model(architecture):
 def test_listed_tokens_are_the_stock_models_and_leave_the_scores_alone(architecture):
     backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
     model, tokenizer = tiny.build(architecture)
-    texts, encoder = render(TEXTS), Encoder(model, tokenizer)
+    texts, encoder = render(TEXTS), make_encoder(model, tokenizer)
     bare = backend.list_top(ScoreRequest(texts, WORDS, top=7, top_only=True))
     (one,) = encoder.query(texts[1], (), False, None, 7)[0].passes
     inputs = {"decoder_input_ids": torch.tensor([one.decoder])} if one.decoder else {}
@@ -109,6 +110,48 @@ def test_listed_tokens_are_the_stock_models_and_leave_the_scores_alone(architect
         )
     sizes = [backend.measure(ScoreRequest(texts, WORDS, top=top)).tokens for top in (0, 7)]
     assert sizes[0].tolist() == sizes[1].tolist()
+
+
+def test_attention_padded_as_on_a_gpu_gives_the_same_scores():
+    backend = LocalBackend("tiny", *tiny.build("roberta"), device="cpu", dtype="float32")
+    request = ScoreRequest(render(TEXTS), PHRASES, population(backend.facts))
+    expected = backend.score(request)
+    backend.engine.pads_attention = True
+    assert backend.score(request) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "bert", "llama", "qwen3", "gpt2"])
+def test_a_population_runs_no_operation_that_would_make_a_gpu_wait(architecture):
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            # Indexing has a shape that depends on the data only when it is by a mask.
+            indexes = operation == torch.ops.aten.index.Tensor
+            if not indexes or any(one is not None and one.dtype == torch.bool for one in args[1]):
+                seen.update(operation.tags)
+            return operation(*args, **kwargs or {})
+
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
+    backend.engine.pads_attention, seen = True, set()
+    with Operations():
+        backend.score(ScoreRequest(render(TEXTS), WORDS, population(backend.facts), relative=True))
+    assert seen and not seen & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3"])
+@pytest.mark.parametrize("capacity", [5, 100, 5000])
+def test_the_prefix_cache_changes_no_score_however_often_it_fills(architecture, capacity):
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
+    rng, template = np.random.default_rng(0), "Read this with care: {text} It was {answer}."
+    requests = [
+        ScoreRequest(render(rng.choice(TEXTS, rng.integers(1, 5)).tolist(), template), PHRASES)
+        for _ in range(8)
+    ]
+    expected = [backend.score(request) for request in requests]
+    cache = backend.engine.prefixes = PrefixCache(backend.engine.model.config, 1)
+    cache.capacity = capacity
+    for request, scores in zip(requests, expected, strict=True):
+        assert backend.score(request) == pytest.approx(scores, abs=1e-4)
+    assert bool(cache.hits) == (capacity > 5)
 
 
 def test_every_tuned_architecture_is_tested():

@@ -30,7 +30,10 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .jsonl file.")]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that optimize wrote.")]
-Model = Annotated[str, _option("SCHEME:NAME", "hf:NAME, openai:NAME or decisions:NAME.", "--model")]
+Model = Annotated[
+    str,
+    _option("SCHEME:NAME", "The scheme is hf, openai, decisions, bbt, vllm or sglang.", "--model"),
+]
 OtherModel = Annotated[str | None, _option("SCHEME:NAME", "Default: the run's model.", "--model")]
 LabelColumn = Annotated[str | None, _option("COLUMN", "The answer column. Default: label.")]
 Metric = Annotated[str | None, _option("NAME", "accuracy, macro_f1, mcc or log_loss.")]
@@ -207,6 +210,38 @@ def probe(
     """Find out what a model can really do, with a few short requests."""
     found = bbt.probe(model, **_given(context))
     print(found.model_dump_json() if as_json else display.describe_probe(found))
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(metavar="HF_MODEL", help="A name on the hub, or a folder.")
+    ],
+    port: Annotated[int | None, _option("N", "Default: 8000. 0 picks a free one.")] = None,
+    host: Annotated[
+        str | None, _option("ADDRESS", "Default: 127.0.0.1. Others need a key.")
+    ] = None,
+    api_key_env: Annotated[str | None, _option("VARIABLE", "Holds the key to ask for.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    max_logprobs: Annotated[
+        int | None,
+        _option("K", "Mimic a hosted API: K logprobs, and no chosen tokens or soft input."),
+    ] = None,
+    no_prefill: Annotated[
+        bool, typer.Option("--no-prefill", help="Continue no begun reply.")
+    ] = False,
+    replicas: Annotated[int | None, _option("N", "Run on Ray Serve, one replica a GPU.")] = None,
+    ray_address: Annotated[str | None, _option("ADDRESS", "Default: a local cluster.")] = None,
+    cache_mib: Annotated[int | None, _option("N", "For prefixes. Default: 1024.")] = None,
+    max_body_mib: Annotated[int | None, _option("N", "Of a request. Default: 64.")] = None,
+    max_rows: Annotated[int | None, _option("N", "Of a request. Default: 1024.")] = None,
+    max_request_tokens: Annotated[int | None, _option("N", "Default: 1000000.")] = None,
+    max_queue: Annotated[int | None, _option("N", "Requests at once. Default: 256.")] = None,
+) -> None:
+    """Serve a model as a black box, to bbt and to OpenAI's clients."""
+    bbt.serve(**{name: value for name, value in context.params.items() if value is not None})
 
 
 def _given(context: typer.Context, schema: "type[Access] | None" = None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Soft prompts, and populations of them in a random subspace."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -65,6 +66,18 @@ class Subspace:
     @property
     def layers(self) -> range:
         return range(self.first_layer, self.first_layer + len(self.scales))
+
+    @property
+    def size(self) -> int:
+        """The entries of A."""
+        return self.dimension * len(self.scales) * self.positions * self.width
+
+    @property
+    def check(self) -> int:
+        """Differs between versions of NumPy that would draw another A from the seed."""
+        return zlib.crc32(
+            np.random.default_rng(self.seed).standard_normal(16, np.float32).tobytes()
+        )
 
     @cached_property
     def _matrix(self) -> Floats:

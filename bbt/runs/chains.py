@@ -83,7 +83,8 @@ def _automatic(
         names = [name for name in names if name != dropped]
     # A service may yet turn out to give text alone, and the least budget must hold then too.
     facts = models.model.facts
-    if Capability.TOP_TOKENS in offered and facts.endpoint and facts.findings is None:
+    listed_only = Capability.TOP_TOKENS in offered and Capability.CHOSEN_TOKENS not in offered
+    if listed_only and facts.endpoint and facts.findings is None:
         chains = [chain for chain in chains if set(chain) != {"verbalizer"}]
     elif probabilities:
         chains.append(("calibrate",))

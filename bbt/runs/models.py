@@ -75,7 +75,8 @@ def open_model(model: str | Backend, access: Access) -> Backend:
     if not isinstance(model, str):
         return model
     return open_backend(
-        model, **access.model_dump(include={"base_url", "api_key_env", "device", "dtype"})
+        model,
+        **access.model_dump(include={"base_url", "api_key_env", "device", "dtype", "max_wait"}),
     )
 
 
@@ -97,6 +98,7 @@ def open_models(model: str | Backend, proposer: str | Backend | None, options: O
             api_key_env=variable or (facts.key_variable if here else None),
             device=options.device,
             dtype=options.dtype,
+            max_wait=options.max_wait,
             beside=facts.endpoint or None,
         )
     if Capability.GENERATION not in proposer.facts.capabilities:

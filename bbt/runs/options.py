@@ -97,7 +97,7 @@ class Options(Access):
         return caps
 
 
-A = TypeVar("A", bound=Access)
+A = TypeVar("A", bound=Record)
 
 
 def read_options(schema: type[A], given: dict[str, Any]) -> A:

@@ -36,4 +36,6 @@ def _at_stored_address(default: Backend, stored: ModelName, access: Access) -> B
             "that you have not used before. Name the service yourself, with --base-url URL and "
             "--api-key-env VARIABLE."
         )
-    return open_backend(facts.name, base_url=endpoint, api_key_env=variable)
+    return open_backend(
+        facts.name, base_url=endpoint, api_key_env=variable, max_wait=access.max_wait
+    )

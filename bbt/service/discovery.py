@@ -1,10 +1,16 @@
-"""Finds the backend for a model's name, through the `bbt.backends` entry-point group."""
+"""Finds the backend for a model's name, and the server, through entry points."""
 
 import inspect
 from importlib.metadata import entry_points
+from typing import Any
 
 from bbt.errors import InputError
 from bbt.service.protocol import Backend
+
+
+def serve(model: str, **options: Any) -> None:
+    """Serve a Hugging Face model until SIGTERM. `options` are those of `bbt serve`."""
+    entry_points(group="bbt.servers")["hf"].load()(model, **options)
 
 
 def open_backend(
@@ -14,6 +20,7 @@ def open_backend(
     api_key_env: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    max_wait: float | None = None,
     beside: str | None = None,
 ) -> Backend:
     """Open `SCHEME:NAME`. Its adapter gets the options that are given and that it takes.
@@ -36,7 +43,13 @@ def open_backend(
             f"openai:{name}."
         )
     url = beside if base_url is None else base_url
-    options = {"base_url": url, "api_key_env": api_key_env, "device": device, "dtype": dtype}
+    options: dict[str, object] = {
+        "base_url": url,
+        "api_key_env": api_key_env,
+        "device": device,
+        "dtype": dtype,
+    }
+    options |= {"max_wait": max_wait}
     given = {key: value for key, value in options.items() if value is not None and key in takes}
     backend: Backend = adapter(name, **given)
     return backend

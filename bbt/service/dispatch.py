@@ -161,7 +161,7 @@ class Dispatcher:
                 if stop.is_set():  # while it waited for room under the caps
                     bill.usage = Usage()
                     raise Stopped
-                seconds = throttle.deadline(call.most.output_tokens, timeouts)
+                seconds = throttle.deadline(call.most, timeouts)
                 reply = self._backend.send(call, seconds)
             except Failure as failure:
                 bill.usage = failure.usage or call.most

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
-from itertools import islice
+from itertools import compress
 from typing import TypeVar, cast
 
 import numpy as np
@@ -14,13 +14,13 @@ import safetensors.numpy
 from bbt.arrays import Floats
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.listing import Replies
-from bbt.prompts.reply import reply_room, text_scores
+from bbt.prompts.reply import text_scores
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Caps, Role, Usage
 from bbt.service.dispatch import Dispatcher
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend, BatchBackend, Facts, GenerateRequest, ScoreRequest, Sizes
-from bbt.service.remote import Reading, RemoteBackend
+from bbt.service.remote import RemoteBackend
 from bbt.service.throttle import Throttle
 from bbt.storage import Record, digest
 
@@ -90,7 +90,7 @@ def open_gateway(
 def measure(backend: Backend, request: ScoreRequest | GenerateRequest) -> Sizes:
     """The sizes of a request in the form in which a gateway would send it."""
     if isinstance(request, ScoreRequest) and not isinstance(backend, RemoteBackend):
-        request = _as_written(request) if request.from_text else request
+        request = request.as_written() if request.from_text else request
     return backend.measure(request)
 
 
@@ -135,29 +135,30 @@ class _RemoteGateway(Gateway):
         self.served = self._dispatcher.served
 
     def score(self, requests: Sequence[ScoreRequest]) -> list[Floats]:
-        return [replies.scores[None] for replies in self.replies(requests)]
+        def block(parts: list[Replies], members: int) -> Floats:
+            return np.hstack([p.scores.reshape(members, len(p) // members, -1) for p in parts])
+
+        return [np.vstack([block(*own) for own in blocks]) for blocks in self._read(requests)]
 
     def replies(self, requests: Sequence[ScoreRequest]) -> list[Replies]:
-        readings = iter(self._read(requests))
-        parts = ((list(islice(readings, len(r.texts))), r.top) for r in requests)
-        return [
-            Replies.of(np.array([one.scores for one in own]), [one.listed for one in own], top)
-            for own, top in parts
-        ]
+        return [Replies.joined(parts) for ((parts, _),) in self._read(requests)]
 
-    def _read(self, requests: Sequence[ScoreRequest]) -> list[Reading]:
+    def _read(self, requests: Sequence[ScoreRequest]) -> list[list[tuple[list[Replies], int]]]:
+        """For each request and each block of its members: the replies by part, and the members."""
+        grids = [request.split(*self._remote.part_size(request)) for request in requests]
         # One prompt's rows go together, so that they find its start in the service's cache.
-        asked = [(text, request) for request in requests for text in request.texts]
-        jobs = [partial(self._remote.score_text, text=t, request=r) for t, r in asked]
-        readings = self._dispatcher.run(jobs, self._report)
-        for (text, _), reading in zip(asked, readings, strict=True):
-            if np.isnan(reading.scores[0]):
-                self.refused.add(text.row)
-            if reading.sent.fields != text.fields:
-                self.cut.add(text.row)
-            if len(reading.sent.shown) < len(text.shown):
-                self.trimmed.add(text)
-        return readings
+        parts = [part for grid in grids for block in grid for part in block]
+        jobs = [partial(self._remote.answer, request=part) for part in parts]
+        answers = dict(zip(parts, self._dispatcher.run(jobs, self._report), strict=True))
+        for part, answer in answers.items():
+            refused = np.isnan(answer.replies.scores[:, 0]).reshape(part.members, -1).any(axis=0)
+            self.refused.update(text.row for text in compress(part.texts, refused.tolist()))
+            self.cut.update(text.row for text in compress(part.texts, answer.cut))
+            self.trimmed.update(compress(part.texts, answer.trimmed))
+        return [
+            [([answers[part].replies for part in block], block[0].members) for block in grid]
+            for grid in grids
+        ]
 
     def generate(self, request: GenerateRequest) -> list[str]:
         jobs = [
@@ -188,7 +189,7 @@ class _BatchGateway(Gateway):
 
     def _score_part(self, request: ScoreRequest) -> Floats:
         if request.from_text:
-            replies = self.generate(_as_written(request))
+            replies = self.generate(request.as_written())
             return np.array([[text_scores(reply, request.answers) for reply in replies]])
         backend = cast(BatchBackend, self.backend)
 
@@ -237,17 +238,7 @@ class _BatchGateway(Gateway):
 
 
 def _parts(request: ScoreRequest) -> list[ScoreRequest]:
-    return [
-        replace(request, texts=request.texts[start : start + _TEXTS_A_REQUEST])
-        for start in range(0, len(request.texts), _TEXTS_A_REQUEST)
-    ]
-
-
-def _as_written(request: ScoreRequest) -> GenerateRequest:
-    if request.members > 1:
-        raise InputError("A search of soft prompts needs log-probabilities, not --scoring text.")
-    soft = request.soft.member(0) if request.soft else None
-    return GenerateRequest(request.texts, reply_room(request.answers), soft)
+    return request.split(request.members, _TEXTS_A_REQUEST)[0]
 
 
 def _key(facts: Facts, request: ScoreRequest | GenerateRequest) -> str:

@@ -1,14 +1,16 @@
 """What a backend is. Methods know a model through this and nothing else."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Protocol
 
 from pydantic import JsonValue
 
 from bbt.arrays import Floats, Ints
+from bbt.errors import InputError
 from bbt.prompts.listing import Replies
+from bbt.prompts.reply import reply_room
 from bbt.prompts.soft import Population, SoftPrompt
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
@@ -69,6 +71,24 @@ class ScoreRequest:
     @property
     def queries(self) -> int:
         return self.members * len(self.texts)
+
+    def split(self, members: int, texts: int) -> list[list["ScoreRequest"]]:
+        """Blocks of at most `members`, each in parts of at most `texts`."""
+        softs = [self.soft]
+        if self.soft and (points := self.soft.points) is not None and len(points) > members:
+            starts = range(0, len(points), members)
+            softs = [replace(self.soft, points=points[at : at + members]) for at in starts]
+        parts = [self.texts[at : at + texts] for at in range(0, len(self.texts), texts)]
+        return [[replace(self, texts=part, soft=soft) for part in parts] for soft in softs]
+
+    def as_written(self) -> "GenerateRequest":
+        """What is sent when the answer is to be read from text."""
+        if self.members > 1:
+            raise InputError(
+                "A search of soft prompts needs log-probabilities, not --scoring text."
+            )
+        soft = self.soft.member(0) if self.soft else None
+        return GenerateRequest(self.texts, reply_room(self.answers), soft)
 
 
 @dataclass(frozen=True, eq=False)

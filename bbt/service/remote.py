@@ -1,13 +1,12 @@
 """A backend that reaches its model one call at a time, and the ways in which a call ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from bbt.arrays import Floats
 from bbt.errors import ServiceError
-from bbt.prompts.listing import Listed
+from bbt.prompts.listing import Replies
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price, Usage
 from bbt.service.protocol import Backend, Facts, GenerateRequest, ScoreRequest
@@ -32,6 +31,8 @@ class Call:
     most: Usage  # what it can cost
     sample: int = 0  # tells apart samples that have one body
     trial: bool = False  # tries a feature, so a lasting server error only means "no"
+    # Large parts that the body names by their digests, so that they need not be sent each time.
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,12 +85,12 @@ class Transient(Failure):
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    """One row's log-probabilities of the answers: NaN if it was refused, all equal if unread."""
+class Answered:
+    """`replies` has a row for each query, member by member. The rest is by text."""
 
-    scores: Floats
-    sent: Rendered  # shorter than what was asked for, if that did not fit
-    listed: Listed = ()  # the likeliest tokens where the answer begins
+    replies: Replies
+    cut: Sequence[bool]
+    trimmed: Sequence[bool]  # answered only with fewer demonstrations
 
 
 Ask = Callable[[Call], Reply]
@@ -122,8 +123,12 @@ class RemoteBackend(Backend, ABC):
     def knowing(self, revision: str, findings: dict[str, Any] | None) -> Self:
         """This backend with a probe's findings."""
 
+    def part_size(self, request: ScoreRequest) -> tuple[int, int]:
+        """The most members and texts that `answer` takes at once."""
+        return 1, 1
+
     @abstractmethod
-    def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading: ...
+    def answer(self, ask: Ask, request: ScoreRequest) -> Answered: ...
 
     @abstractmethod
     def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:

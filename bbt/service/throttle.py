@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bbt.service.budget import Usage
 from bbt.service.remote import Transient
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,8 @@ DEFAULT_MAX_WAIT = 300.0
 _FIRST_CONTACT_WAIT = 4.0
 _SECONDS_BETWEEN_NOTICES = 30
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 30.0
+# At which a server reads a batch: a large model on a busy CPU.
+_SLOWEST_TOKENS_A_SECOND = 20
 
 
 class Stopped(Exception):
@@ -66,9 +69,10 @@ class Throttle:
                 self._in_flight -= 1
                 self._changed.notify(2)
 
-    def deadline(self, output_tokens: int, timeouts: int) -> float:
+    def deadline(self, most: Usage, timeouts: int) -> float:
         """Seconds for one attempt: well above any reply so far, and twice that after a timeout."""
-        least = min(60.0, max(10.0, self._patience)) + output_tokens / 10
+        least = min(60.0, max(10.0, self._patience)) + most.output_tokens / 10
+        least += most.input_tokens / _SLOWEST_TOKENS_A_SECOND if most.queries > 1 else 0
         return max(least, 4 * self._slowest) * 2.0**timeouts
 
     def time_left(self, failure: Transient, failing_since: float) -> float:

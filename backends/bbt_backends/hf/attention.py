@@ -22,6 +22,43 @@ class Layout(Protocol):
         """All tensors are (members, positions, heads, head width)."""
 
 
+def to_device(values: Any, device: torch.device) -> Tensor:
+    """Indices or a mask. A blocking copy would wait for all the work that is queued on a GPU."""
+    array = np.asarray(values)
+    array = array if array.dtype == bool else array.astype(np.int64, copy=False)
+    return torch.from_numpy(np.ascontiguousarray(array)).to(
+        device, non_blocking=device.type == "cuda"
+    )
+
+
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """All are (batch, heads, positions, head width). Keys may have fewer heads than queries."""
+    heads = q.shape[1]
+    if q.device.type != "cpu":
+        # CUDA's fused kernels take a mask or grouped keys, but not both.
+        k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=heads != k.shape[1])
+
+
+class PaddedRows:
+    """As `Rows`, in one call. On a GPU, a call for each length costs more than some padding."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        real = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        self._spread = to_device((real.cumsum() - 1), device)
+        self._real = to_device(np.flatnonzero(real), device)
+        self._visible = to_device(real[:, None, None], device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        members, longest = len(query), self._visible.shape[-1]
+        q, k, v = (
+            x.index_select(1, self._spread).view(-1, longest, *x.shape[2:]).transpose(1, 2)
+            for x in (query, key, value)
+        )
+        output = grouped_attention(q, k, v, self._visible.repeat(members, 1, 1, 1), scale)
+        return output.transpose(1, 2).reshape(members, -1, *query.shape[2:])[:, self._real]
+
+
 class Rows:
     """Separate sequences in which every token sees all others. Equal lengths share one call."""
 
@@ -64,9 +101,9 @@ class Tree:
         held = keys.clip(max=size - 1)
         each = queries[:, :, None]
         visible = (keys[:, None] <= each) & (each < ends[held][:, None])
-        self._queries = torch.from_numpy(queries.ravel()).to(device)
-        self._keys = torch.from_numpy(held.ravel()).to(device)
-        self._visible = torch.from_numpy(visible[:, None]).to(device)
+        self._queries = to_device(queries.ravel(), device)
+        self._keys = to_device(held.ravel(), device)
+        self._visible = to_device(visible[:, None], device)
         self._bias = torch.empty(0)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -79,12 +116,7 @@ class Tree:
             x.index_select(1, index).view(blocks, -1, *x.shape[2:]).transpose(1, 2)
             for x, index in ((query, self._queries), (key, self._keys), (value, self._keys))
         )
-        if q.device.type != "cpu":
-            # CUDA's fused kernels take a mask or grouped keys, but not both.
-            k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
-        output = scaled_dot_product_attention(
-            q, k, v, self._bias, scale=scale, enable_gqa=heads != k.shape[1]
-        )
+        output = grouped_attention(q, k, v, self._bias, scale)
         return output.transpose(1, 2).reshape(members, -1, heads, value.shape[-1])[:, :size]
 
 

@@ -1,7 +1,7 @@
 """The backend protocol over a transformers model."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.prompts.listing import Replies
-from bbt.prompts.soft import SoftPrompt
+from bbt.prompts.soft import Population, SoftPrompt
 from bbt.service.protocol import (
     Capability,
     Facts,
@@ -18,9 +18,10 @@ from bbt.service.protocol import (
     ScoreRequest,
     Sizes,
 )
-from bbt_backends.hf.encode import Encoder, Pass, Query
+from bbt_backends.hf.encode import Pass, Query
 from bbt_backends.hf.generate import generate
-from bbt_backends.hf.load import Kind, Model, Tokenizer, identify, load_checkpoint, pick_device
+from bbt_backends.hf.kinds import Kind, Model, Tokenizer
+from bbt_backends.hf.load import identify, load_checkpoint, make_encoder, pick_device
 from bbt_backends.hf.memory import is_out_of_memory
 from bbt_backends.hf.tune import tune
 
@@ -45,11 +46,12 @@ class LocalBackend:
         stock: bool = False,
     ) -> None:
         name, revision = identify(name, model)
-        self._encoder = Encoder(model, tokenizer)
-        tuned = tune(model, self._encoder, pick_device(device), dtype, stock=stock)
+        self.encoder = make_encoder(model, tokenizer)
+        tuned = tune(model, self.encoder, pick_device(device), dtype, stock=stock)
         self.engine, self.dtype = tuned.engine, tuned.dtype
-        self._lock = threading.Lock()
-        kind = self._encoder.kind
+        # Apart, so that a server sizes one request while it runs another.
+        self.encoding, self._running = threading.Lock(), threading.Lock()
+        kind = self.encoder.kind
         offered = {
             Capability.CHOSEN_TOKENS: True,
             Capability.TOP_TOKENS: True,
@@ -67,7 +69,7 @@ class LocalBackend:
             top_tokens=min(_TOP_TOKENS, rows, len(tokenizer)),
             vocabulary=min(rows, len(tokenizer)),
             width=width,
-            start_tokens=len(self._encoder.opening),
+            start_tokens=len(self.encoder.opening),
             scales=tuned.scales,
         )
 
@@ -86,74 +88,82 @@ class LocalBackend:
             ) from error
 
     def tokenize(self, text: str) -> tuple[int, ...]:
-        with self._lock:
-            return self._encoder.text.encode(text)
+        with self.encoding:
+            return self.encoder.text.encode(text)
 
     def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
         if isinstance(request, GenerateRequest):
-            with self._lock:
-                opened = self._open(request)
+            opened = self.openers(request)
             inputs = np.array([len(one.ids) + len(one.decoder) for one, _ in opened], np.int64)
             return Sizes(inputs, tuple(cut for _, cut in opened), request.max_tokens)
-        with self._lock:
+        with self.encoding:
             encoded = self._encode(request)
         tokens = np.array([query.tokens for query, _ in encoded], dtype=np.int64)
         return Sizes(tokens, tuple(cut for _, cut in encoded))
 
     def score(self, request: ScoreRequest, on_done: Callable[[int], None] | None = None) -> Floats:
-        return np.stack([_scores(*run, request) for run in self._run(request, on_done)], axis=1)
+        shape = (request.members, len(request.texts), -1)
+        return self.list_top(request, on_done).scores.reshape(shape)
 
     def list_top(
         self, request: ScoreRequest, on_done: Callable[[int], None] | None = None
     ) -> Replies:
-        scores, lists = [], []
-        for query, columns in self._run(request, on_done):
-            at = next(i for i, one in enumerate(query.passes) if one.top)
-            end = sum(one.columns for one in query.passes[: at + 1])
-            start = end - 2 * query.passes[at].top
-            lists.append(columns[0, start:end].reshape(2, -1))
-            scores.append(_scores(query, np.delete(columns, np.s_[start - 1 : end], 1), request)[0])
-        logprobs, ids = np.stack(lists, axis=1)
-        distinct, places = np.unique(ids.astype(int), return_inverse=True)
-        with self._lock:
-            names = np.array([*map(self._encoder.text.spell, distinct.tolist())], object)
-        return Replies(np.stack(scores), names[places], logprobs)
-
-    def _run(
-        self, request: ScoreRequest, on_done: Callable[[int], None] | None
-    ) -> list[tuple[Query, Floats]]:
-        """Each row's query, and its (members, columns) of the engine's result."""
-
         def on_share(share: float) -> None:
             if on_done:
                 on_done(int(share * request.queries))
 
-        with self._lock:
-            queries = [query for query, _ in self._encode(request)]
-            reads = self.engine.run(
-                [one for query in queries for one in query.passes],
-                request.soft,
-                # The normaliser cancels only between answers that are read at one position.
-                relative=request.relative
-                and not request.top
-                and all(q.answers and q.answers.longest == 1 for q in queries),
-                on_share=on_share,
-            )
+        queries = self.prepare(request)
+        passes = [one for query in queries for one in query.passes]
+        reads = self.run(passes, request.soft, is_relative(request, queries), on_share)
+        return self.finish(request, queries, reads)
+
+    def prepare(self, request: ScoreRequest) -> list[Query]:
+        with self.encoding:
+            return [query for query, _ in self._encode(request)]
+
+    def run(
+        self,
+        passes: Sequence[Pass],
+        soft: Population | None,
+        relative: bool,
+        on_share: Callable[[float], None] | None = None,
+    ) -> Floats:
+        with self._running:
+            return self.engine.run(passes, soft, relative=relative, on_share=on_share)
+
+    def finish(self, request: ScoreRequest, queries: Sequence[Query], reads: Floats) -> Replies:
+        """From the engine's result. A population's rows come member by member."""
         ends = np.cumsum([sum(one.columns for one in query.passes) for query in queries])
-        return list(zip(queries, np.split(reads, ends[:-1], axis=1), strict=True))
+        scores, lists = [], []
+        for query, columns in zip(queries, np.split(reads, ends[:-1], axis=1), strict=True):
+            if request.top:
+                at = next(i for i, one in enumerate(query.passes) if one.top)
+                end = sum(one.columns for one in query.passes[: at + 1])
+                start = end - 2 * query.passes[at].top
+                lists.append(columns[0, start:end].reshape(2, -1))
+                columns = np.delete(columns, np.s_[start - 1 : end], 1)
+            scores.append(_scores(query, columns, request))
+        by_member = np.stack(scores, axis=1).reshape(request.queries, -1)
+        if not request.top:
+            return Replies.of(by_member)
+        logprobs, ids = np.stack(lists, axis=1)
+        distinct, places = np.unique(ids.astype(int), return_inverse=True)
+        with self.encoding:
+            names = np.array([*map(self.encoder.text.spell, distinct.tolist())], object)
+        return Replies(by_member, names[places], logprobs)
 
     def generate(self, request: GenerateRequest) -> list[Generation]:
-        with self._lock:
-            passes = [one for one, _ in self._open(request)]
-            tokenizer = self._encoder.text.tokenizer
+        passes, tokenizer = [one for one, _ in self.openers(request)], self.encoder.text.tokenizer
+        with self._running:
             return self.engine.shrinking(lambda: generate(self.engine, tokenizer, passes, request))
 
-    def _open(self, request: GenerateRequest) -> list[tuple[Pass, bool]]:
+    def openers(self, request: GenerateRequest) -> list[tuple[Pass, bool]]:
         if Capability.GENERATION not in self.facts.capabilities:
             raise InputError(f"{self.facts.name} is a masked model, and cannot generate text.")
         self._check(request.soft)
         placement = request.soft.placement if request.soft else None
-        return [self._encoder.opener(text, placement, request.max_tokens) for text in request.texts]
+        with self.encoding:
+            return [self.encoder.opener(t, placement, request.max_tokens) for t in request.texts]
 
     def _encode(self, request: ScoreRequest) -> list[tuple[Query, bool]]:
         soft = request.soft.base if request.soft else None
@@ -162,7 +172,7 @@ class LocalBackend:
         answers = () if request.top_only else request.answers
         top = min(request.top, self.facts.top_tokens)
         return [
-            self._encoder.query(text, answers, request.any_case, placement, top)
+            self.encoder.query(text, answers, request.any_case, placement, top)
             for text in request.texts
         ]
 
@@ -180,6 +190,12 @@ class LocalBackend:
                 f"This soft prompt ({layers} layers, width {width}) was not made for {facts.name} "
                 f"({len(facts.scales)} layers, width {facts.width}). Use the model of its run."
             )
+
+
+def is_relative(request: ScoreRequest, queries: Sequence[Query]) -> bool:
+    """The normaliser cancels only between answers that are read at one position."""
+    single = all(query.answers and query.answers.longest == 1 for query in queries)
+    return request.relative and not request.top and single
 
 
 def _scores(query: Query, reads: Floats, request: ScoreRequest) -> Floats:

@@ -12,13 +12,13 @@ from bbt.errors import InputError
 from bbt.prompts.soft import Placement
 from bbt.prompts.template import Rendered
 from bbt_backends.hf.answers import Answers
-from bbt_backends.hf.load import Kind, Model, Tokenizer, context_length, kind_of
+from bbt_backends.hf.kinds import Kind, Tokenizer
 from bbt_backends.hf.text import Text, Tokens
 
 T = TypeVar("T")
 _LAST_WORD = re.compile(r"\s*\S*\s*\Z")
 # No token is this long on average, so text beyond it need not be tokenized to know it is cut.
-_CHARACTERS_A_TOKEN = 32
+CHARACTERS_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,11 @@ class _Context:
 
 
 class Encoder:
-    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
-        self.text = Text(tokenizer)
-        self.kind = kind_of(model.config)
-        self.limit = context_length(model, tokenizer)
+    def __init__(
+        self, tokenizer: Tokenizer, kind: Kind, limit: int, start: int | None = None
+    ) -> None:
+        """`limit` is the context's length, and `start` the token that opens a decoder."""
+        self.text, self.kind, self.limit = Text(tokenizer), kind, limit
         self.chat = self.kind is Kind.CAUSAL and bool(tokenizer.chat_template)
         self.opening = self.text.opening
         self._mask: int | None = tokenizer.mask_token_id
@@ -71,7 +72,6 @@ class Encoder:
         if self.kind is Kind.MASKED and self._mask is None:
             raise InputError("This masked model's tokenizer has no mask token.")
         if self.kind is Kind.SEQ2SEQ:
-            start = model.generation_config.decoder_start_token_id
             self._decoder_start = (
                 tokenizer.pad_token_id if start is None else start,
                 *self.opening,
@@ -111,11 +111,22 @@ class Encoder:
 
         return self._fit(text, build, length)
 
+    def chat_ids(self, messages: list[dict[str, str]], reply: str) -> Tokens:
+        """The messages, and the words that begin the reply."""
+        context = self._chat_context(messages, reply)
+        return context.head + self.text.encode(
+            context.open_text if reply else context.open_text.rstrip(" ")
+        )
+
+    def raw(self, ids: Tokens) -> Pass:
+        """The pass from which a model continues these tokens, or writes its reply to them."""
+        return Pass(ids or (self.text.tokenizer.eos_token_id,), (), (), self._decoder_start)
+
     def _fit(
         self, text: Rendered, build: Callable[[Rendered], T], length: Callable[[T], int]
     ) -> tuple[T, bool]:
         """Build from as much of the row as the context holds. Demonstrations give way first."""
-        too_long = min(text.longest_field, self.limit * _CHARACTERS_A_TOKEN)
+        too_long = min(text.longest_field, self.limit * CHARACTERS_A_TOKEN)
         built = build(text.cut(too_long))
         while text.shown and length(built) > self.limit:
             text = text.fewer_shown(len(text.shown) - 1)
@@ -145,14 +156,11 @@ class Encoder:
         if self.chat:
             messages, reply = text.chat()
             try:
-                head, rest = self.text.chat(messages)
+                return self._chat_context(messages, reply)
             except TemplateError:
                 # Some chat templates refuse a system role.
                 content = "\n\n".join(message["content"] for message in messages)
-                head, rest = self.text.chat([{"role": "user", "content": content}])
-            # A frame that ends in plain text, like "[/INST]", is followed by a space.
-            gap = " " if rest[-1:].strip() else ""
-            return _Context(head, rest + gap + reply)
+                return self._chat_context([{"role": "user", "content": content}], reply)
         before, after = text.plain()
         if self.kind is Kind.CAUSAL:
             return _Context(self.opening, before)
@@ -163,6 +171,12 @@ class Encoder:
         if after.strip() and self._sentinel is not None:
             return _Context(head, "", tail, infill=True)
         return _Context(head, "", tail)
+
+    def _chat_context(self, messages: list[dict[str, str]], reply: str) -> _Context:
+        head, rest = self.text.chat(messages)
+        # A frame that ends in plain text, like "[/INST]", is followed by a space.
+        gap = " " if rest[-1:].strip() else ""
+        return _Context(head, rest + gap + reply)
 
     def _find_answers(self, window: str, answers: tuple[str, ...], any_case: bool) -> Answers:
         mask = self._mask if self.kind is Kind.MASKED else None

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbt.arrays import Floats
+from bbt.arrays import Floats, Ints
 from bbt.errors import ServiceError
 from bbt.prompts.soft import Population
+from bbt_backends.hf.attention import to_device
 from bbt_backends.hf.encode import Pass
-from bbt_backends.hf.load import Model, find_layers
+from bbt_backends.hf.kinds import Model
+from bbt_backends.hf.load import find_layers
 from bbt_backends.hf.memory import is_out_of_memory, release_after
 
 log = logging.getLogger(__name__)
@@ -39,10 +41,12 @@ class Batch:
     slots: Tensor  # the distinct positions that are read
     read_slots: Tensor  # for each read, its index into `slots`
     read_tokens: Tensor
+    wanted: Tensor  # the distinct tokens that are read
+    read_wanted: Tensor  # for each read, its index into `wanted`
     tokens: int  # the size of the work, for one member
     extra: dict[str, Any] = field(default_factory=dict)
-    listed: list[int] = field(default_factory=list)  # the reads at which tokens are listed
-    top: int = 0
+    listed: Tensor | None = None  # the reads at which tokens are listed
+    tops: list[int] = field(default_factory=list)  # how many at each
 
 
 class Engine:
@@ -99,6 +103,7 @@ class Engine:
         members = len(soft) if soft else 1
         starts = np.cumsum([0, *(one.columns for one in passes)])
         result = np.empty((members, starts[-1]), np.float32)
+        pending: list[tuple[Floats, Ints, Tensor]] = []
         done = 0
         for first in range(0, members, _MEMBERS_AT_ONCE):
             block = result[first : first + _MEMBERS_AT_ONCE]
@@ -107,8 +112,8 @@ class Engine:
                 together = [passes[i] for i in group]
                 batch = self._lay_out(together)
                 ends = np.cumsum([len(one.reads) for one in together]).tolist()
-                batch.listed = [end - 1 for end, one in zip(ends, together, strict=True) if one.top]
-                batch.top = max(one.top for one in together)
+                listed = [end - 1 for end, one in zip(ends, together, strict=True) if one.top]
+                batch.listed, batch.tops = self.tensor(listed), [p.top for p in together if p.top]
                 spans = [(starts[i], starts[i] + len(passes[i].reads)) for i in group]
                 spans += [(starts[i + 1] - 2 * passes[i].top, starts[i + 1]) for i in group]
                 columns = np.concatenate([np.arange(*span) for span in spans])
@@ -116,17 +121,21 @@ class Engine:
                 for part in np.array_split(np.arange(len(block)), -(-len(block) // most)):
                     some = slice(part[0], part[-1] + 1)
                     chosen = [layer if len(layer) == 1 else layer[some] for layer in offsets]
-                    block[some, columns] = self._read(batch, chosen, relative).cpu().numpy()
+                    pending.append((block[some], columns, self._read(batch, chosen, relative)))
                     if self.device.type == "cpu":
+                        _fetch(pending)
                         release_after((len(part), *(len(passes[i].ids) for i in group)))
                     done += len(part) * len(group)
                     if on_share:
                         on_share(done / (members * len(passes)))
+        # Fetched only now, so that a GPU never waits for the host within a population.
+        _fetch(pending)
         return result
 
     def offsets(self, soft: Population | None, members: slice = slice(None)) -> list[Tensor]:
         layers = soft.layers(members) if soft else []
-        return [torch.from_numpy(layer).to(self.device) for layer in layers]
+        queued = self.device.type == "cuda"
+        return [torch.from_numpy(layer).to(self.device, non_blocking=queued) for layer in layers]
 
     def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
         """Split passes into those that are laid out together.
@@ -179,13 +188,17 @@ class Engine:
     ) -> Batch:
         marked, vectors = self.tensor(marks).reshape(-1, 2).T
         slots, read_slots = np.unique([at for at, _ in reads], return_inverse=True)
+        tokens_read = [token for _, token in reads]
+        wanted, read_wanted = np.unique(tokens_read, return_inverse=True)
         return Batch(
             ids=ids,
             marked=marked,
             vectors=vectors,
             slots=self.tensor(slots),
             read_slots=self.tensor(read_slots),
-            read_tokens=self.tensor([token for _, token in reads]),
+            read_tokens=self.tensor(tokens_read),
+            wanted=self.tensor(wanted),
+            read_wanted=self.tensor(read_wanted),
             tokens=tokens,
             extra=extra,
         )
@@ -240,13 +253,14 @@ class Engine:
         logits = logits.float()
         totals = logits.logsumexp(-1)
         reads = logits[:, batch.read_slots, batch.read_tokens] - totals[:, batch.read_slots]
-        if not batch.top:
+        if not batch.tops:
             return reads
         slots = batch.read_slots[batch.listed]
-        values, tokens = logits[:, slots].topk(batch.top)
+        values, tokens = logits[:, slots].topk(max(batch.tops))
         # float32 holds every id of a vocabulary exactly.
-        lists = torch.cat([values - totals[:, slots, None], tokens.float()], dim=-1)
-        return torch.cat([reads, lists.flatten(1)], dim=1)
+        lists = torch.stack([values - totals[:, slots, None], tokens.float()], dim=2)
+        own = (lists[:, i, :, :top].flatten(1) for i, top in enumerate(batch.tops))
+        return torch.cat([reads, *own], dim=1)
 
     def precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None)
@@ -285,7 +299,13 @@ class Engine:
         return self.tensor(ids.clip(0)), self.tensor(ids >= 0)
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype=np.int64)).to(self.device)
+        return to_device(np.array(values, dtype=np.int64), self.device)
+
+
+def _fetch(pending: list[tuple[Floats, Ints, Tensor]]) -> None:
+    while pending:
+        rows, columns, reads = pending.pop()
+        rows[:, columns] = reads.cpu().numpy()
 
 
 def _add(hidden: Tensor, marked: Tensor, vectors: Tensor, offsets: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from bbt.prompts.soft import Population
 from bbt.service.protocol import GenerateRequest, Generation
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.engine import Engine
-from bbt_backends.hf.load import Tokenizer
+from bbt_backends.hf.kinds import Tokenizer
 
 
 @torch.inference_mode()
@@ -46,7 +46,7 @@ def _generate_batch(
     ]
     marked, vectors = engine.tensor(marks).reshape(-1, 2).T
     offsets = engine.offsets(Population(request.soft) if request.soft else None)
-    stops = _stop_tokens(engine, tokenizer)
+    stops = stop_tokens(engine, tokenizer)
     # Spelled out, because a checkpoint's own defaults may ask for beams or penalties.
     options: dict[str, Any] = {
         "max_new_tokens": request.max_tokens,
@@ -72,7 +72,7 @@ def _generate_batch(
     return generations
 
 
-def _stop_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
+def stop_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
     configured = engine.model.generation_config.eos_token_id
     stops = [
         tokenizer.eos_token_id,

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -14,23 +12,8 @@ from transformers.models.auto import modeling_auto
 
 from bbt.errors import InputError
 from bbt.storage import digest
-
-# transformers picks classes at run time, so these have no useful static type.
-Model = Any
-Tokenizer = Any
-
-
-class Kind(Enum):
-    MASKED = "masked"
-    CAUSAL = "causal"
-    SEQ2SEQ = "encoder-decoder"
-
-
-def kind_of(config: Any) -> Kind:
-    if getattr(config, "is_encoder_decoder", False):
-        return Kind.SEQ2SEQ
-    masked = config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return Kind.MASKED if masked and not getattr(config, "is_decoder", False) else Kind.CAUSAL
+from bbt_backends.hf.encode import Encoder
+from bbt_backends.hf.kinds import Kind, Model, Tokenizer, context_length, kind_of
 
 
 def pick_device(name: str) -> torch.device:
@@ -98,10 +81,10 @@ def identify(name: str, model: Model) -> tuple[str, str]:
     return f"hf:{Path(name).resolve() if local else name}", revision
 
 
-def context_length(model: Model, tokenizer: Tokenizer) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    limit = min(tokenizer.model_max_length, 1 << 20)
-    return int(min(limit, positions - first_position(model)) if positions else limit)
+def make_encoder(model: Model, tokenizer: Tokenizer) -> Encoder:
+    limit = context_length(model.config, tokenizer, first_position(model))
+    start = getattr(getattr(model, "generation_config", None), "decoder_start_token_id", None)
+    return Encoder(tokenizer, kind_of(model.config), limit, start)
 
 
 def first_position(model: Model) -> int:

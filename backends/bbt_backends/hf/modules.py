@@ -10,7 +10,7 @@ from torch.nn import functional
 from transformers.activations import GELUActivation, NewGELUActivation, SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
-from bbt_backends.hf.load import Model
+from bbt_backends.hf.kinds import Model
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,24 @@
 """The tuned engines for masked and causal models: no padding, and no work done twice."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bbt.arrays import Floats
+from bbt.prompts.soft import Population
 from bbt_backends.hf.answers import shared_length
-from bbt_backends.hf.attention import PACKED, PADDED, Rows, Tree
+from bbt_backends.hf.attention import PACKED, PADDED, Layout, PaddedRows, Rows, Tree
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.engine import Batch, Engine
-from bbt_backends.hf.load import Model, first_position
+from bbt_backends.hf.kinds import Model
+from bbt_backends.hf.load import first_position
 from bbt_backends.hf.modules import Focus, Head
+from bbt_backends.hf.prefixes import Cached, PrefixCache
 
 
 class PackedEngine(Engine, ABC):
@@ -43,7 +48,7 @@ class PackedEngine(Engine, ABC):
                 self._focus.positions = batch.slots
 
         if relative:
-            self._focus.tokens, columns = batch.read_tokens.unique(return_inverse=True)
+            self._focus.tokens = batch.wanted
         self.model.config._attn_implementation = PACKED
         try:
             with self.deep_offsets(batch.marked, batch.vectors, offsets, batch.tokens):
@@ -57,11 +62,17 @@ class PackedEngine(Engine, ABC):
         finally:
             self.model.config._attn_implementation = PADDED
             self._focus.positions = self._focus.tokens = None
-        return logits[:, batch.read_slots, columns] if relative else self._normalise(batch, logits)
+        if relative:
+            return logits[:, batch.read_slots, batch.read_wanted]
+        return self._normalise(batch, logits)
 
 
 class MaskedEngine(PackedEngine):
     name = "packed"
+
+    @cached_property
+    def pads_attention(self) -> bool:
+        return self.device.type != "cpu"
 
     def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
         order = sorted(range(len(passes)), key=lambda i: len(passes[i].ids))
@@ -79,12 +90,13 @@ class MaskedEngine(PackedEngine):
         lengths = [len(one.ids) for one in passes]
         placed = list(zip(np.cumsum([0, *lengths]).tolist(), passes, strict=False))
         positions = np.concatenate([np.arange(n) for n in lengths]) + first_position(self.model)
+        layout = PaddedRows(lengths, self.device) if self.pads_attention else Rows(lengths)
         return self._batch(
             self.tensor([[token for one in passes for token in one.ids]]),
             [(start + at, vector) for start, one in placed for at, vector in one.marks],
             [(start + at, token) for start, one in placed for at, token in one.reads],
             sum(lengths),
-            {"layout": Rows(lengths), "position_ids": self.tensor([positions])},
+            {"layout": layout, "position_ids": self.tensor([positions])},
         )
 
 
@@ -92,8 +104,43 @@ class CausalEngine(PackedEngine):
     """Merges passes into a tree: a prompt is read once for all rows, a row for all answers."""
 
     name = "prefix tree"
+    prefixes: PrefixCache | None = None  # a server sets it
+    _cache: PrefixCache | None = None  # the same, while it serves the passes in hand
+
+    def _run(
+        self,
+        passes: Sequence[Pass],
+        soft: Population | None,
+        relative: bool,
+        on_share: Callable[[float], None] | None,
+    ) -> Floats:
+        cache = self.prefixes
+        fits = cache and not soft and max(one.length for one in passes) <= cache.capacity
+        self._cache = cache if fits else None
+        try:
+            return super()._run(passes, soft, relative, on_share)
+        except BaseException:
+            if cache:
+                cache.clear()  # it names tokens whose values were never written
+            raise
+
+    def _cached_groups(self, passes: Sequence[Pass], cache: PrefixCache) -> Iterator[list[int]]:
+        group: list[int] = []
+        work = held = 0
+        for i in sorted(range(len(passes)), key=lambda i: passes[i].ids):
+            ids, known = passes[i].ids, cache.known(passes[i].ids, passes[i].reads)
+            shared = shared_length(passes[group[-1]].ids, ids) if group else 0
+            work, held = work + len(ids) - max(shared, known), held + len(ids) - shared
+            if group and (work > self.batch_tokens or held > cache.capacity):
+                yield group
+                group, work, held = [], len(ids) - cache.known(ids, passes[i].reads), len(ids)
+            group.append(i)
+        yield group
 
     def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
+        if self._cache:
+            yield from self._cached_groups(passes, self._cache)
+            return
         paths = [_path(one) for one in passes]
         order = sorted(range(len(passes)), key=paths.__getitem__)
         # The common prefix is read again for each group, so a long one must not crowd rows out.
@@ -112,6 +159,10 @@ class CausalEngine(PackedEngine):
 
     def _lay_out(self, passes: Sequence[Pass]) -> Batch:
         """Passes come sorted, so each shares most with the one before and nodes lie depth-first."""
+        if self._cache:
+            new = Cached(self._cache, passes, self.device)
+            extra = self._extra(new, new.depths)
+            return self._batch(self.tensor([new.ids]), [], new.reads, len(new.ids), extra)
         nodes: list[tuple[int, int]] = []
         depths: list[int] = []
         reads: list[tuple[int, int]] = []
@@ -127,15 +178,18 @@ class CausalEngine(PackedEngine):
             ends[spine] = len(nodes)
             reads += [(spine[at], token) for at, token in one.reads]
             previous = path
-        extra: dict[str, Any] = {
-            "layout": Tree(ends[: len(nodes)], max(depths), self.device),
+        extra = self._extra(Tree(ends[: len(nodes)], max(depths), self.device), depths)
+        ids = self.tensor([[token for token, _ in nodes]])
+        marks = [(i, vector) for i, (_, vector) in enumerate(nodes) if vector >= 0]
+        return self._batch(ids, marks, reads, len(nodes), extra)
+
+    def _extra(self, layout: Layout, depths: list[int]) -> dict[str, Any]:
+        return {
+            "layout": layout,
             "position_ids": self.tensor([depths]),
             # A four-dimensional mask tells transformers to build none of its own.
             "attention_mask": torch.empty(1, 1, 0, 0, device=self.device),
         }
-        ids = self.tensor([[token for token, _ in nodes]])
-        marks = [(i, vector) for i, (_, vector) in enumerate(nodes) if vector >= 0]
-        return self._batch(ids, marks, reads, len(nodes), extra)
 
 
 def _path(one: Pass) -> list[tuple[int, int]]:

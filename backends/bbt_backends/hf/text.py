@@ -3,9 +3,13 @@
 import re
 from functools import cache, lru_cache
 
-from bbt_backends.hf.load import Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from bbt_backends.hf.kinds import Tokenizer
 
 Tokens = tuple[int, ...]
+# A byte-level vocabulary spells each byte as a printable character.
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 # Some chat templates print today's date, which would make a tuned prompt change every day.
 _FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 
@@ -56,6 +60,15 @@ class Text:
         # Decoded after a word, since a text's first token loses its space.
         spelled = self.tokenizer.decode([*self._word, token], clean_up_tokenization_spaces=False)
         return str(spelled).lstrip().removeprefix("a")
+
+    def spelled_bytes(self, token: int) -> bytes:
+        """Also of a token that is only a part of a character."""
+        if "\ufffd" not in (spelled := self.spell(token)):
+            return spelled.encode()
+        piece = self.tokenizer.convert_ids_to_tokens(token)
+        if re.fullmatch(r"<0x\w\w>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTES.__getitem__, piece)) if {*piece} <= {*_BYTES} else spelled.encode()
 
     def chat(self, messages: list[dict[str, str]]) -> tuple[Tokens, str]:
         """Apply the chat template: the ids up to its last special token, and the text after."""

@@ -13,7 +13,7 @@ from bbt.errors import InputError
 from bbt.prompts.template import Rendered
 from bbt_backends.hf.encode import Encoder, Pass
 from bbt_backends.hf.engine import Engine
-from bbt_backends.hf.load import Model
+from bbt_backends.hf.kinds import Model
 from bbt_backends.hf.modules import Focus, swap_products
 from bbt_backends.hf.packed import CausalEngine, MaskedEngine
 

@@ -5,18 +5,21 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 from pydantic import Field, ValidationError
 
+from bbt.arrays import Floats
 from bbt.errors import InputError, explain
+from bbt.prompts.listing import Listed, Replies
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
-from bbt.service.protocol import Capability, Facts
+from bbt.service.protocol import Capability, Facts, ScoreRequest
 from bbt.service.remote import (
     MODEL_SEPARATOR,
+    Answered,
     Ask,
     Call,
     Failure,
@@ -72,6 +75,15 @@ class Counting(Record):
         rates = [(text_tokens(*row) - overhead) / _size(row[0]) for row in rows]
         rate = min(1.0, max(0.25, *rates)) if rates else self.tokens_a_byte
         return self.model_copy(update={"overhead": overhead, "tokens_a_byte": round(rate, 3)})
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """One row's log-probabilities of the answers: NaN if it was refused, all equal if unread."""
+
+    scores: Floats
+    sent: Rendered  # shorter than what was asked for, if that did not fit
+    listed: Listed = ()  # the likeliest tokens where the answer begins
 
 
 F = TypeVar("F", bound=Counting)
@@ -136,6 +148,16 @@ class HostedBackend(RemoteBackend, Generic[F]):
             raise Transient(message, "broken", usage=billed) from error
         model, fingerprint = (str(body.get(key) or "") for key in ("model", "system_fingerprint"))
         return Reply(content, usage, "refused" if content is None else None, model, fingerprint)
+
+    def answer(self, ask: Ask, request: ScoreRequest) -> Answered:
+        (text,) = request.texts
+        reading = self.score_text(ask, text, request)
+        replies = Replies.of(reading.scores[None], [reading.listed], request.top)
+        sent = reading.sent
+        return Answered(replies, [sent.fields != text.fields], [len(sent.shown) < len(text.shown)])
+
+    @abstractmethod
+    def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading: ...
 
     def fitting(
         self, ask: Ask, text: Rendered, call_for: Callable[[Rendered], Call]

@@ -40,13 +40,19 @@ class Connection:
             raise InputError(f"{variable} holds characters that no key has. Set it again.")
 
     def post(self, route: str, body: dict[str, Any], seconds: float) -> httpx2.Response:
-        """A route with a leading slash starts from the server's root. Raises `Transient`."""
+        """A route with a leading slash starts from the server's root. Raises `Transient`.
+
+        An empty body makes it a GET.
+        """
         path = route if route.startswith("/") else f"{self._url.path.rstrip('/')}/{route}"
         timeout = httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
         until, content = time.monotonic() + seconds, bytearray()
         try:
             with self._client.stream(
-                "POST", self._url.copy_with(path=path), json=body, timeout=timeout
+                "POST" if body else "GET",
+                self._url.copy_with(path=path),
+                json=body or None,
+                timeout=timeout,
             ) as response:
                 # A service that sends blank lines while it queues never trips a read timeout.
                 for chunk in response.iter_bytes():
@@ -83,6 +89,12 @@ class Connection:
         client = httpx2.Client(headers=headers, limits=limits)
         weakref.finalize(self, client.close)
         return client
+
+
+def versioned(base_url: str) -> str:
+    """For servers whose routes are always under /v1, which may then be left out."""
+    url = _checked(base_url)
+    return str(url.copy_with(path=f"{url.path.rstrip('/').removesuffix('/v1')}/v1"))
 
 
 def _checked(base_url: str) -> httpx2.URL:

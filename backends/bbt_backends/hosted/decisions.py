@@ -8,8 +8,8 @@ from bbt.errors import InputError
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price
 from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
-from bbt.service.remote import Ask, Call, Failure, Reading
-from bbt_backends.hosted.base import Counting, HostedBackend
+from bbt.service.remote import Ask, Call, Failure
+from bbt_backends.hosted.base import Counting, HostedBackend, Reading
 from bbt_backends.hosted.prices import listed_price
 
 _MOST_CHOICES = 255

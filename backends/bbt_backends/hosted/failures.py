@@ -63,6 +63,13 @@ def read_response(response: httpx2.Response, connection: Connection) -> dict[str
     raise Transient(message, "busy" if status in _BUSY else "broken", usage=usage, wait=wait)
 
 
+def cause_of(response: httpx2.Response, connection: Connection) -> str:
+    """An error's own words."""
+    with suppress(ValueError, LookupError, TypeError):
+        return connection.redacted(_detail(response.json()["error"]["message"], response))[:400]
+    return connection.redacted(_detail(None, response))[:400]
+
+
 def _detail(error: Any, response: httpx2.Response) -> str:
     if isinstance(error, dict) and error.get("message"):
         named = [error[k] for k in ("param", "code", "type") if isinstance(error.get(k), str)]

@@ -10,8 +10,8 @@ from bbt.errors import InputError
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price
 from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
-from bbt.service.remote import Ask, Call, Reading
-from bbt_backends.hosted.base import HostedBackend
+from bbt.service.remote import Ask, Call
+from bbt_backends.hosted.base import HostedBackend, Reading
 from bbt_backends.hosted.dialect import Dialect
 from bbt_backends.hosted.prices import listed_price
 from bbt_backends.hosted.probe import TOKENIZE, Probe
