@@ -154,7 +154,7 @@ def rounding(name: str, texts: list[str]) -> tuple[float, float]:
 def randomised(name: str, folder: str) -> str:
     config = transformers.AutoConfig.from_pretrained(name)
     masked = kind_of(config) is Kind.MASKED
-    loader = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    loader: Any = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     torch.manual_seed(0)
     loader.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

@@ -108,26 +108,29 @@ def reviews(args: argparse.Namespace) -> list[str]:
 
 
 def clients(args: argparse.Namespace) -> None:
-    texts = reviews(args)
-    with serving(args.model) as url, httpx2.Client(base_url=url, timeout=600) as http:
+    texts, results = reviews(args), dict[int, Any]()
+    for workers in (1, CLIENTS):
+        # A fresh server, whose caches have seen none of the rows.
+        with (
+            serving(args.model) as url,
+            httpx2.Client(base_url=url, timeout=600) as http,
+            ThreadPoolExecutor(workers) as pool,
+        ):
 
-        def scores(body: dict[str, Any]) -> Any:
-            content = http.post("/v1/bbt/score", json=body).raise_for_status().json()
-            return Replies.unpacked(wire.from_text(content["replies"])).scores
+            def scores(body: dict[str, Any], http: httpx2.Client = http) -> Any:
+                content = http.post("/v1/bbt/score", json=body).raise_for_status().json()
+                return Replies.unpacked(wire.from_text(content["replies"])).scores
 
-        scores(scoring(texts[-32:]))
-        for rows, count in ((1, 128), (16, 16)):
-            bodies = [scoring(texts[i * rows : (i + 1) * rows]) for i in range(count)]
-            results, rates = [], []
-            for workers in (1, CLIENTS):
-                with ThreadPoolExecutor(workers) as pool:
-                    start = time.perf_counter()
-                    results.append(np.concatenate(list(pool.map(scores, bodies))))
-                    rates.append(f"{rows * count / (time.perf_counter() - start):.1f}")
-            moved = np.abs(results[0] - results[1]).max()
-            print(
-                f"{rows} rows a request: {' and '.join(rates)} queries/s; scores moved {moved:.1e}"
-            )
+            scores(scoring(texts[-32:]))
+            for rows, own in ((1, texts[:128]), (16, texts[128:384])):
+                bodies = [scoring(own[at : at + rows]) for at in range(0, len(own), rows)]
+                start = time.perf_counter()
+                found = np.concatenate(list(pool.map(scores, bodies)))
+                rate = len(own) / (time.perf_counter() - start)
+                moved = np.abs(results.setdefault(rows, found) - found).max()
+                print(
+                    f"{workers} clients, {rows} rows each: {rate:.1f} queries/s, moved {moved:.1e}"
+                )
 
 
 def load(args: argparse.Namespace) -> None:

@@ -222,6 +222,57 @@ def test_a_full_queue_gives_429_and_the_client_waits():
         assert [one.result().status_code for one in waiting] == [200, 200]
 
 
+def test_a_long_list_of_bad_rows_gets_one_error(masked):
+    for changes in ({"rows": [1] * 100_000}, {str(i): 1 for i in range(100_000)}):
+        response = post(masked, BODY | changes)
+        assert response.status_code == 422 and "rows.1" not in response.text
+        assert "Extra inputs" not in response.text
+
+
+def test_a_failing_request_harms_none_that_shared_its_batch():
+    with served("roberta") as server, ThreadPoolExecutor(4) as pool:
+        release, _ = holding(server.backend)
+        run = server.backend.run
+
+        def fragile(passes, *others):
+            if any(len(one.ids) > 50 for one in passes):
+                raise bbt.ServiceError("Out of memory")
+            return run(passes, *others)
+
+        server.backend.run, bodies = (
+            fragile,
+            [BODY] * 3 + [BODY | {"rows": [{"fields": ["so " * 60]}]}],
+        )
+        replies = []
+        for count, body in enumerate(bodies[:3], 1):
+            replies.append(pool.submit(post, server, body))
+            wait_for_queue(server.url, count)
+        replies.append(pool.submit(post, server, bodies[3]))
+        time.sleep(0.3)
+        release.set()
+        assert [reply.result().status_code for reply in replies] == [200, 200, 200, 503]
+
+
+def test_work_stops_when_its_client_hangs_up():
+    with served("llama") as server:
+        release, sizes = holding(server.backend)
+        with pytest.raises(httpx2.ReadTimeout):
+            body = {"prompt": "a", "max_tokens": 99}
+            httpx2.post(f"{server.url}/v1/completions", json=body, timeout=0.5)
+        wait_for_queue(server.url, 0)
+        release.set()
+        assert post(server).status_code == 200 and len(sizes) <= 2
+
+
+def test_a_saved_prompt_follows_the_servers_limits_and_a_dry_run_sends_nothing(tmp_path):
+    with served("roberta") as server:
+        options = {"model": "bbt:tiny", "base_url": server.url, "method": "calibrate"}
+        bbt.optimize(make_rows(24), out=tmp_path, **options)
+    with served("roberta", port=int(server.url.rpartition(":")[2]), max_rows=5) as server:
+        assert bbt.load(tmp_path).dry_run(make_rows(24)).rows == 24 and not server.sizes
+        assert len(bbt.load(tmp_path).predict(make_rows(24))) == 24
+
+
 def test_another_address_needs_a_key_and_the_key_is_checked(monkeypatch, masked):
     with pytest.raises(bbt.InputError, match="needs a key"):
         bbt.serve("unused", host="0.0.0.0")

@@ -82,6 +82,8 @@ def test_echo_and_chosen_tokens(server):
     assert echoed.text == "It was \u4f53 good" and echoed.logprobs.token_logprobs[0] is None
     own = expected[range(len(ids) - 1), ids[1:]].tolist()
     assert echoed.logprobs.token_logprobs[1:] == pytest.approx(own, abs=1e-3)
+    best = [max(listed.values()) for listed in echoed.logprobs.top_logprobs[1:]]
+    assert best == pytest.approx(expected[:-1].max(dim=1).values.tolist(), abs=1e-3)
     chosen = {"extra_body": {"logprob_token_ids": ids[-1:]}, "logprobs": 1, "max_tokens": 1}
     (listed,) = create(model="any", prompt=[ids], **chosen).choices[0].logprobs.top_logprobs
     assert listed[" good"] == pytest.approx(float(expected[-1, ids[-1]]), abs=1e-3)
@@ -90,6 +92,11 @@ def test_echo_and_chosen_tokens(server):
 def test_what_cannot_be_honoured_is_refused(chat):
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         chat([{"role": "user", "content": "so " * 200}])
+    with (
+        served("qwen2", max_request_tokens=150) as small,
+        pytest.raises(openai.APIStatusError, match="413"),
+    ):
+        official(small).completions.create(model="any", prompt=[[7] * 90] * 2, max_tokens=1)
     for field in ({"logit_bias": {"1": 5}}, {"response_format": {"type": "json_object"}}):
         with pytest.raises(openai.UnprocessableEntityError, match=next(iter(field))):
             chat(**field)

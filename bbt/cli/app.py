@@ -235,7 +235,7 @@ def serve(
     replicas: Annotated[int | None, _option("N", "Run on Ray Serve, one replica a GPU.")] = None,
     ray_address: Annotated[str | None, _option("ADDRESS", "Default: a local cluster.")] = None,
     cache_mib: Annotated[int | None, _option("N", "For prefixes. Default: 1024.")] = None,
-    max_body_mib: Annotated[int | None, _option("N", "Of a request. Default: 64.")] = None,
+    max_body_mib: Annotated[int | None, _option("N", "Of a request. Default: 16.")] = None,
     max_rows: Annotated[int | None, _option("N", "Of a request. Default: 1024.")] = None,
     max_request_tokens: Annotated[int | None, _option("N", "Default: 1000000.")] = None,
     max_queue: Annotated[int | None, _option("N", "Requests at once. Default: 256.")] = None,

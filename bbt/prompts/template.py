@@ -40,6 +40,11 @@ class Rendered:
         return tuple(sorted({bare(field).lower() for field in self.fields}))
 
     @property
+    def characters(self) -> int:
+        shown = sum(example.characters + len(answer) for example, answer in self.shown)
+        return len(self.instruction) + sum(map(len, self.before + self.after)) + shown
+
+    @property
     def longest_field(self) -> int:
         return max(map(len, self.fields), default=0)
 

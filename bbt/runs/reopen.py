@@ -18,7 +18,7 @@ def reopen(stored: ModelName, model: str | Backend | None, access: Access) -> Ba
     if stored.endpoint and isinstance(model, str | None):
         backend = _at_stored_address(backend, stored, access)
     same = (backend.facts.name, backend.facts.endpoint) == (stored.name, stored.endpoint)
-    if same and isinstance(backend, RemoteBackend):
+    if same and isinstance(backend, RemoteBackend) and backend.keeps_findings:
         return backend.knowing(stored.revision, stored.findings)
     return backend
 

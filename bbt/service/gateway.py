@@ -151,7 +151,7 @@ class _RemoteGateway(Gateway):
         jobs = [partial(self._remote.answer, request=part) for part in parts]
         answers = dict(zip(parts, self._dispatcher.run(jobs, self._report), strict=True))
         for part, answer in answers.items():
-            refused = np.isnan(answer.replies.scores[:, 0]).reshape(part.members, -1).any(axis=0)
+            refused = np.isnan(answer.replies.scores[: len(part.texts), 0])
             self.refused.update(text.row for text in compress(part.texts, refused.tolist()))
             self.cut.update(text.row for text in compress(part.texts, answer.cut))
             self.trimmed.update(compress(part.texts, answer.trimmed))

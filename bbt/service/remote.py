@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from bbt.errors import ServiceError
 from bbt.prompts.listing import Replies
@@ -102,6 +102,8 @@ class RemoteBackend(Backend, ABC):
     The gateway hands it `ask`, behind which lie the journal, the caps and the retries. Instances
     do not change, and many threads use one at once.
     """
+
+    keeps_findings: ClassVar[bool] = True  # whether a saved prompt is used without a new probe
 
     @abstractmethod
     def price(self) -> Price | None:

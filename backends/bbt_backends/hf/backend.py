@@ -10,6 +10,7 @@ from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.prompts.listing import Replies
 from bbt.prompts.soft import Population, SoftPrompt
+from bbt.prompts.template import Rendered
 from bbt.service.protocol import (
     Capability,
     Facts,
@@ -96,8 +97,7 @@ class LocalBackend:
             opened = self.openers(request)
             inputs = np.array([len(one.ids) + len(one.decoder) for one, _ in opened], np.int64)
             return Sizes(inputs, tuple(cut for _, cut in opened), request.max_tokens)
-        with self.encoding:
-            encoded = self._encode(request)
+        encoded = self._encode(request)
         tokens = np.array([query.tokens for query, _ in encoded], dtype=np.int64)
         return Sizes(tokens, tuple(cut for _, cut in encoded))
 
@@ -118,8 +118,7 @@ class LocalBackend:
         return self.finish(request, queries, reads)
 
     def prepare(self, request: ScoreRequest) -> list[Query]:
-        with self.encoding:
-            return [query for query, _ in self._encode(request)]
+        return [query for query, _ in self._encode(request)]
 
     def run(
         self,
@@ -148,8 +147,7 @@ class LocalBackend:
             return Replies.of(by_member)
         logprobs, ids = np.stack(lists, axis=1)
         distinct, places = np.unique(ids.astype(int), return_inverse=True)
-        with self.encoding:
-            names = np.array([*map(self.encoder.text.spell, distinct.tolist())], object)
+        names = np.array([*map(self.encoder.text.spell, distinct.tolist())], object)
         return Replies(by_member, names[places], logprobs)
 
     def generate(self, request: GenerateRequest) -> list[Generation]:
@@ -171,10 +169,12 @@ class LocalBackend:
         placement = soft.placement if soft else None
         answers = () if request.top_only else request.answers
         top = min(request.top, self.facts.top_tokens)
-        return [
-            self.encoder.query(text, answers, request.any_case, placement, top)
-            for text in request.texts
-        ]
+
+        def encode(text: Rendered) -> tuple[Query, bool]:
+            with self.encoding:
+                return self.encoder.query(text, answers, request.any_case, placement, top)
+
+        return [*map(encode, request.texts)]
 
     def _check(self, soft: SoftPrompt | None) -> None:
         if soft is None:

@@ -1,6 +1,7 @@
 """Turns a rendered row into the token sequences that score its answers."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,6 +20,8 @@ T = TypeVar("T")
 _LAST_WORD = re.compile(r"\s*\S*\s*\Z")
 # No token is this long on average, so text beyond it need not be tokenized to know it is cut.
 CHARACTERS_A_TOKEN = 32
+# Characters times answers, up to which a query is remembered. Each answer can copy the row.
+_SMALL_QUERY = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,13 @@ class Pass:
     marks: tuple[tuple[int, int], ...]  # (position, the soft vector that is added there)
     reads: tuple[tuple[int, int], ...] = ()  # (position, token); in the decoder, if there is one
     decoder: Tokens = ()
-    top: int = 0  # how many of the likeliest tokens are listed at the last read's position
+    top: int = 0  # how many of the likeliest tokens are listed at the last reads' positions
+    lists: int = 1  # at how many of them
 
     @property
     def columns(self) -> int:
-        """Of the result: the reads, then the listed log-probabilities, then their tokens."""
-        return len(self.reads) + 2 * self.top
+        """Of the result: the reads, then each list's log-probabilities and tokens."""
+        return len(self.reads) + 2 * self.top * self.lists
 
     @property
     def length(self) -> int:
@@ -79,10 +83,10 @@ class Encoder:
         if self.chat and self.text.chat([{"role": "user", "content": ""}])[0][:1] != self.opening:
             self.opening = ()
         # A search asks for the same rows in every generation.
-        self.query = lru_cache(maxsize=2048)(self._query)
+        self._small_query = lru_cache(maxsize=2048)(self._query)
         self._answers = lru_cache(maxsize=256)(self._find_answers)
 
-    def _query(
+    def query(
         self,
         text: Rendered,
         answers: tuple[str, ...],
@@ -91,7 +95,17 @@ class Encoder:
         top: int = 0,
     ) -> tuple[Query, bool]:
         """The passes that score a row's answers and list its top tokens, and whether it was cut."""
+        small = text.characters * max(1, len(answers)) <= _SMALL_QUERY
+        return (self._small_query if small else self._query)(text, answers, any_case, soft, top)
 
+    def _query(
+        self,
+        text: Rendered,
+        answers: tuple[str, ...],
+        any_case: bool,
+        soft: Placement | None,
+        top: int,
+    ) -> tuple[Query, bool]:
         def build(shown: Rendered) -> Query:
             context = self._context(shown)
             query = self._build(context, answers, any_case, soft) if answers else Query((), None, 0)
@@ -128,8 +142,12 @@ class Encoder:
         """Build from as much of the row as the context holds. Demonstrations give way first."""
         too_long = min(text.longest_field, self.limit * CHARACTERS_A_TOKEN)
         built = build(text.cut(too_long))
-        while text.shown and length(built) > self.limit:
-            text = text.fewer_shown(len(text.shown) - 1)
+        if (shown := text).shown and length(built) > self.limit:
+
+            def overflows(count: int) -> bool:
+                return length(build(shown.fewer_shown(count).cut(too_long))) > self.limit
+
+            text = shown.fewer_shown(bisect_left(range(1, len(shown.shown)), True, key=overflows))
             built = build(text.cut(too_long))
         if length(built) <= self.limit:
             return built, too_long < text.longest_field

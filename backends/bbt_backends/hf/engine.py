@@ -78,6 +78,7 @@ class Engine:
 
     def shrinking(self, work: Callable[[], T]) -> T:
         """Do the work, halving the batch for as long as memory runs out."""
+        usual = self.batch_tokens
         while True:
             try:
                 return work()
@@ -85,6 +86,7 @@ class Engine:
                 if not is_out_of_memory(error):
                     raise
                 if self.batch_tokens == 1:
+                    self.batch_tokens = usual  # the fault is this row's, and not the batch's
                     raise ServiceError(
                         f"Out of memory on {self.device}, even with one row at a time. "
                         "Free some, or use a smaller model or shorter rows."
@@ -111,11 +113,9 @@ class Engine:
             for group in self._groups(passes, len(block)):
                 together = [passes[i] for i in group]
                 batch = self._lay_out(together)
-                ends = np.cumsum([len(one.reads) for one in together]).tolist()
-                listed = [end - 1 for end, one in zip(ends, together, strict=True) if one.top]
-                batch.listed, batch.tops = self.tensor(listed), [p.top for p in together if p.top]
+                self._mark_lists(batch, together)
                 spans = [(starts[i], starts[i] + len(passes[i].reads)) for i in group]
-                spans += [(starts[i + 1] - 2 * passes[i].top, starts[i + 1]) for i in group]
+                spans += [(end, starts[i + 1]) for i, (_, end) in zip(group, spans, strict=True)]
                 columns = np.concatenate([np.arange(*span) for span in spans])
                 most = max(1, self.batch_tokens // batch.tokens)
                 for part in np.array_split(np.arange(len(block)), -(-len(block) // most)):
@@ -131,6 +131,13 @@ class Engine:
         # Fetched only now, so that a GPU never waits for the host within a population.
         _fetch(pending)
         return result
+
+    def _mark_lists(self, batch: Batch, passes: Sequence[Pass]) -> None:
+        ends = zip(np.cumsum([len(one.reads) for one in passes]).tolist(), passes, strict=True)
+        lists = [
+            (at, one.top) for end, one in ends if one.top for at in range(end - one.lists, end)
+        ]
+        batch.listed, batch.tops = self.tensor([at for at, _ in lists]), [top for _, top in lists]
 
     def offsets(self, soft: Population | None, members: slice = slice(None)) -> list[Tensor]:
         layers = soft.layers(members) if soft else []

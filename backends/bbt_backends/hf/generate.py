@@ -47,17 +47,19 @@ def _generate_batch(
     marked, vectors = engine.tensor(marks).reshape(-1, 2).T
     offsets = engine.offsets(Population(request.soft) if request.soft else None)
     stops = stop_tokens(engine, tokenizer)
+    sampling = request.temperature > 1e-5  # dividing by less would overflow
     # Spelled out, because a checkpoint's own defaults may ask for beams or penalties.
     options: dict[str, Any] = {
         "max_new_tokens": request.max_tokens,
-        "do_sample": request.temperature > 0,
+        "do_sample": sampling,
+        "remove_invalid_values": sampling,
         "num_beams": 1,
         "repetition_penalty": 1.0,
         "no_repeat_ngram_size": 0,
         "eos_token_id": stops,
         "pad_token_id": stops[0],
     }
-    if request.temperature > 0:
+    if sampling:
         options |= {"temperature": request.temperature, "top_k": 0, "top_p": 1.0}
     if begun:
         options["decoder_input_ids"] = engine.tensor([one.decoder for one in passes])

@@ -13,6 +13,8 @@ from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.text import Tokens
 
 _ROOT = -1
+# Each pass gets its own copy of its keys, so this bounds a call's memory.
+_KEYS_A_CALL = 8192
 
 
 class PrefixCache:
@@ -83,7 +85,12 @@ class Cached:
         by_count.pop(0, None)
         self._written = to_device(list(places), device)
         # Passes with as many new tokens share a call, as all do while they are written.
-        self._calls = [self._call(alike, device) for alike in by_count.values()]
+        size = max(1, _KEYS_A_CALL // max(len(one.ids) for one in passes))
+        self._calls = [
+            self._call(alike[at : at + size], device)
+            for alike in by_count.values()
+            for at in range(0, len(alike), size)
+        ]
 
     def _call(
         self, alike: list[tuple[list[int], list[int]]], device: torch.device

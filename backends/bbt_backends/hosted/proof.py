@@ -15,8 +15,8 @@ PROOF = ScoreRequest((Rendered("", ("", "A fine day.", " It was "), (".",)),), (
 _LEAST_CHANGE = 2e-3
 
 
-def differ(first: Floats, second: Floats, facts: Facts) -> bool:
-    """Given the scores under two different embeddings."""
-    if not (moved := bool(np.abs(first - second).max() > _LEAST_CHANGE)):
+def differ(first: Floats, second: Floats, facts: Facts, noise: float = 0.0) -> bool:
+    """Given the scores under two embeddings, and how far those of one input lay apart."""
+    if not (moved := bool(np.abs(first - second).max() > max(_LEAST_CHANGE, 2 * noise))):
         log.warning("%s scores two soft prompts alike, so it is sent none.", facts.name)
     return moved

@@ -63,6 +63,9 @@ class Unfit(InputError, Failure):
 class ServedBackend(RemoteBackend):
     """Once probed, it has the server count each request's tokens, which runs no model."""
 
+    # Its limits may have changed, and a dry run must send it nothing.
+    keeps_findings = False
+
     def __init__(
         self,
         name: str,
@@ -130,7 +133,7 @@ class ServedBackend(RemoteBackend):
         output, soft = getattr(request, "max_tokens", 0), _base(request)
         if not self._info:
             added = len(soft.placement.tokens) if soft else 0
-            tokens = [added + 4 + wire.length_of(text) // 4 for text in request.texts]
+            tokens = [added + 4 + text.characters // 4 for text in request.texts]
             return Sizes(np.array(tokens, np.int64), (False,) * len(tokens), output)
         blank = _without_vectors(request)
         kind = (_options(blank), soft and (soft.placement, soft.offsets.shape))
@@ -198,9 +201,10 @@ class ServedBackend(RemoteBackend):
 
     def _rows_at_once(self, request: Request) -> int:
         info, soft = self._limits, _base(request)
-        longest = max(wire.length_of(text.cut(info.longest_field)) for text in request.texts) + 16
+        longest = max(text.cut(info.longest_field).characters for text in request.texts) + 16
         # Half the body is left for tensors, if there are any.
         room = min(info.max_characters, info.max_body // _BYTES_A_CHARACTER // (2 if soft else 1))
+        room = min(room, wire.MOST_PASSED // len(getattr(request, "answers", " ")))
         return max(1, min(_MOST_ROWS, info.max_rows, room // longest))
 
     def _call(self, request: Request, most: Usage | None) -> Call:

@@ -221,13 +221,12 @@ class TokenBackend(OpenAIBackend):
             return np.array([scored[token] for token in wanted])
 
         by_id, own, moved = map(scores, (None, blank, replace(blank, offsets=noise.astype("f4"))))
-        if not differ(own, moved, self.facts):
-            return False
-        if not (alike := bool(np.abs(by_id - own).max() < _TOLERANCE)):
+        if (gap := float(np.abs(by_id - own).max())) > _TOLERANCE:
             log.warning(
-                "%s has other embeddings than this machine, so it is sent none.", self.model
+                "%s does not score embeddings as it does ids, so it is sent none.", self.model
             )
-        return alike
+            return False
+        return differ(own, moved, self.facts, gap)
 
     def _describe(self) -> tuple[tuple[Capability, ...], str]:
         found = self.findings

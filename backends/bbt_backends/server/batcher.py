@@ -1,18 +1,19 @@
 """Joins the passes that wait for a model, whoever sent them."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from bbt.arrays import Floats
 from bbt.prompts.soft import Population
+from bbt.storage import digest
 from bbt_backends.hf.backend import LocalBackend
 from bbt_backends.hf.encode import Pass
 
-# Of the engine's batches in one joined run. More would only keep its first caller waiting.
+# Of the engine's batches in one joined run. More would only keep other callers waiting.
 _MOST_BATCHES = 8
 # Lets the writers whose last token has just come ask for the next, and so stay in one batch.
 _GATHER_SECONDS = 0.001
@@ -49,27 +50,48 @@ class Batcher:
         """As `Engine.run`. `new_tokens` is the work, if the cache holds the rest."""
         kind: Hashable = soft
         if soft and soft.points is None:
-            kind = soft.base.placement, soft.base.offsets.tobytes()
-        tokens = new_tokens or sum(one.length for one in passes)
-        self._waiting.append(job := _Job(passes, soft, relative, (kind, relative), tokens))
-        if not self._draining or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
-        return await job.result
+            kind = soft.base.placement, digest(soft.base.offsets.tobytes())
+        results = []
+        # A slice at a time, so that other clients get their turns in between.
+        for part, tokens in self._slices(passes, len(soft) if soft else 1):
+            job = _Job(part, soft, relative, (kind, relative), new_tokens or tokens)
+            self._waiting.append(job)
+            if not self._draining or self._draining.done():
+                self._draining = asyncio.create_task(self._drain())
+            results.append(await job.result)
+        return np.hstack(results)
+
+    @property
+    def _room(self) -> int:
+        return _MOST_BATCHES * self._backend.engine.batch_tokens
+
+    def _slices(self, passes: Sequence[Pass], members: int) -> Iterator[tuple[Sequence[Pass], int]]:
+        start = tokens = 0
+        for i, one in enumerate(passes):
+            if tokens and tokens + members * one.length > self._room:
+                yield passes[start:i], tokens
+                start, tokens = i, 0
+            tokens += members * one.length
+        yield passes[start:], tokens
 
     async def _drain(self) -> None:
-        while self._waiting:
-            jobs = self._take()
+        while jobs := self._take():
             passes = [one for job in jobs for one in job.passes]
             running = asyncio.get_running_loop().run_in_executor(
                 self.thread, self._backend.run, passes, jobs[0].soft, jobs[0].relative
             )
             await asyncio.wait([running])
-            _hand_out(jobs, running)
+            if running.exception() and len(jobs) > 1:
+                # One of them may be at fault, so each gets a run of its own.
+                self._waiting[:0] = [replace(job, kind=job) for job in jobs]
+            else:
+                _hand_out(jobs, running)
             await asyncio.sleep(_GATHER_SECONDS)
 
     def _take(self) -> list[_Job]:
-        jobs, room = self._waiting[:1], _MOST_BATCHES * self._backend.engine.batch_tokens
-        room -= jobs[0].tokens
+        self._waiting = [job for job in self._waiting if not job.result.cancelled()]
+        jobs = self._waiting[:1]
+        room = self._room - sum(job.tokens for job in jobs)
         for job in self._waiting[1:]:
             if job.kind == jobs[0].kind and job.tokens <= room:
                 jobs.append(job)

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from bbt.prompts.listing import Replies
 from bbt.service.protocol import GenerateRequest, Generation, ScoreRequest, Sizes
 from bbt_backends.server.jobs import Completion, Written
 from bbt_backends.server.settings import Settings
-from bbt_backends.server.wire import Info, length_of
+from bbt_backends.server.wire import Info
 
 _ROUTER = "ray.serve.experimental.round_robin_router.RoundRobinRouter"
 # A request that kills its replica must not go on to kill them all, again and again.
@@ -44,7 +44,10 @@ class Cluster:
         return sizes
 
     async def score(self, request: ScoreRequest) -> Replies:
-        hands = _dealt([length_of(text) for text in request.texts], self._replicas)
+        if len(request.texts) < self._replicas:
+            blocks = request.split(-(-request.members // self._replicas), len(request.texts))
+            return Replies.joined(await asyncio.gather(*(self._call("score", *b) for b in blocks)))
+        hands = _dealt([text.characters for text in request.texts], self._replicas)
         parts = (replace(request, texts=tuple(request.texts[i] for i in hand)) for hand in hands)
         replies = await asyncio.gather(*(self._call("score", part) for part in parts))
         members = np.arange(request.members)[:, None] * len(request.texts)
@@ -55,9 +58,8 @@ class Cluster:
     async def generate(self, request: GenerateRequest) -> list[Generation]:
         return list(await self._call("generate", request))
 
-    async def complete(self, job: Completion) -> Written:
-        written: Written = await self._call("complete", job)
-        return written
+    async def complete(self, jobs: list[Completion]) -> list[Written]:
+        return list(await self._call("complete", jobs))
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         from ray.exceptions import RayActorError, RayTaskError
@@ -110,8 +112,9 @@ def open_cluster(settings: Settings) -> Iterator[Cluster]:
         raise InputError(f"Cannot reach Ray at {settings.ray_address}: {error}") from error
     name = f"bbt-{secrets.token_hex(4)}"
     try:
-        replicas, each = _resources(settings, ray.cluster_resources())
         serve.start(proxy_location="Disabled")
+        free = ray.available_resources() if settings.ray_address else ray.cluster_resources()
+        replicas, each = _resources(settings, free)
         deployment = serve.deployment(
             num_replicas=replicas,
             ray_actor_options=each,
@@ -131,7 +134,8 @@ def open_cluster(settings: Settings) -> Iterator[Cluster]:
     finally:
         # A cluster that was there before may serve other things.
         if settings.ray_address:
-            serve.delete(name)
+            with suppress(serve.exceptions.RayServeException):
+                serve.delete(name)
         ray.shutdown()
 
 
@@ -141,7 +145,9 @@ def _resources(settings: Settings, cluster: dict[str, float]) -> tuple[int, dict
     kind, have = ("GPU", gpus) if gpus else ("core", int(cluster.get("CPU", 0)))
     replicas = settings.replicas or gpus or 1
     if replicas > have:
-        raise InputError(f"Each of {replicas} replicas needs a {kind}, and the cluster has {have}.")
+        raise InputError(
+            f"Each of {replicas} replicas needs a {kind}, and the cluster has {have} free."
+        )
     if gpus:
         return replicas, {"num_gpus": 1, "num_cpus": 0}
     # Ray sets a worker's threads by its cores, unless OMP_NUM_THREADS is set.

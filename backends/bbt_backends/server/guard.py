@@ -16,6 +16,12 @@ from bbt_backends.server.settings import MIB, Settings, is_loopback
 _OPEN = ("/health", "/docs", "/openapi.json")
 # A sender that stalls must not keep its place in the queue.
 _BODY_SECONDS = 60
+# A 503 is a request that ran out of memory or killed replicas, as it would again.
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"X-Should-Retry": "false"},
+}
 
 
 class Metrics:
@@ -37,9 +43,8 @@ class Metrics:
 def refusal(status: int, message: str) -> JSONResponse:
     """In OpenAI's shape."""
     kind = "invalid_request_error" if status < 429 else "server_error"
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
     message = message.encode(errors="replace").decode()[:1000]
-    return JSONResponse({"error": {"message": message, "type": kind}}, status, headers)
+    return JSONResponse({"error": {"message": message, "type": kind}}, status, _HEADERS.get(status))
 
 
 class Guard:
@@ -104,7 +109,15 @@ class Guard:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        return await self._app(scope, replay, send)
+        # Work for a client that has gone would only keep the others waiting.
+        working = asyncio.ensure_future(self._app(scope, replay, send))
+        gone = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            working.cancel()
+        return working.result() if working.done() else None
 
     def _too_large(self) -> JSONResponse:
         return refusal(413, f"A request's body may hold {self._settings.max_body_mib} MiB.")

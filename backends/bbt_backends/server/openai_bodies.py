@@ -8,7 +8,8 @@ from bbt_backends.server.wire import MOST_OUTPUT, Count, Words
 
 MOST_CHOICES = 256
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
-_Ids = Annotated[tuple[Count, ...], Field(min_length=1, max_length=1 << 20)]
+_Ids = Annotated[tuple[Count, ...], Field(min_length=1, max_length=1 << 20, fail_fast=True)]
+_MANY = Field(min_length=1, max_length=MOST_CHOICES, fail_fast=True)
 
 
 class Lenient(BaseModel):
@@ -24,7 +25,7 @@ class Part(Lenient):
 
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Words | list[Part]
+    content: Words | Annotated[list[Part], _MANY]
 
     def plain(self) -> dict[str, str]:
         content = self.content
@@ -66,7 +67,7 @@ class Sampling(Lenient):
 class Chat(Sampling):
     """A last message from the assistant is continued, unless the server has --no-prefill."""
 
-    messages: list[Message] = Field(min_length=1, max_length=1024)
+    messages: list[Message] = Field(min_length=1, max_length=1024, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1, le=1 << 31)
     logprobs: bool | None = None
     top_logprobs: Count | None = None
@@ -74,7 +75,7 @@ class Chat(Sampling):
 
 
 class Completions(Sampling):
-    prompt: Words | _Ids | Annotated[list[Words] | list[_Ids], Field(min_length=1)]
+    prompt: Words | _Ids | Annotated[list[Words], _MANY] | Annotated[list[_Ids], _MANY]
     logprobs: Count | None = None
     echo: bool | None = None
 

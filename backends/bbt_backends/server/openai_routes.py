@@ -1,6 +1,5 @@
 """OpenAI's chat and completions routes, with log-probabilities."""
 
-import asyncio
 import json
 import time
 import uuid
@@ -16,7 +15,7 @@ from bbt_backends.server import openai_bodies as bodies
 from bbt_backends.server.guard import Metrics
 from bbt_backends.server.jobs import Completion, Model, Step, Token, Written
 from bbt_backends.server.settings import Settings
-from bbt_backends.server.wire import MOST_NUMBERS, Info, TooLarge
+from bbt_backends.server.wire import Info, TooLarge
 
 Json = dict[str, Any]
 _CHAT_ROOM, _COMPLETION_ROOM = 1024, 16
@@ -41,22 +40,15 @@ def routes(model: Model, info: Info, settings: Settings, metrics: Metrics) -> AP
         )
 
     async def complete(body: bodies.Sampling, jobs: list[Completion]) -> tuple[list[Written], Json]:
-        copies, first = body.n or 1, jobs[0]
+        copies = body.n or 1
         count = len(jobs) * copies
         if count > bodies.MOST_CHOICES:
             raise TooLarge(f"A request may ask for {bodies.MOST_CHOICES} choices.")
-        characters = sum(
-            len(job.prompt) + sum(len(m["content"]) for m in job.messages) for job in jobs
-        )
-        output, listed = count * first.max_tokens, 1 + max(first.top, len(first.chosen))
-        if copies * characters > info.max_characters or output > info.max_tokens:
-            raise TooLarge(f"A request may hold {info.max_tokens:,} tokens.")
-        if output * listed > MOST_NUMBERS // 16:
-            raise TooLarge(f"A reply may list {MOST_NUMBERS // 16:,} log-probabilities.")
         seeds = [None if body.seed is None else (body.seed % (1 << 64), i) for i in range(copies)]
-        work = [model.complete(replace(job, seed=seed)) for job in jobs for seed in seeds]
         try:
-            written = await asyncio.gather(*work)
+            written = await model.complete([replace(j, seed=s) for j in jobs for s in seeds])
+        except TooLarge:
+            raise
         except InputError as error:
             raise HTTPException(400, str(error)) from error
         inputs = sum(one.input_tokens for one in written[::copies])

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+import threading
 from contextlib import ExitStack
 
 import uvicorn
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, or they would send on one that is being closed.
 _KEEP_ALIVE_SECONDS = 75
+_DRAIN_SECONDS = 600
 
 
 def run(settings: Settings) -> None:
@@ -34,7 +36,9 @@ def run(settings: Settings) -> None:
 
             model = Replica(settings)
         # uvicorn drains, then raises the signal again, which would skip the cluster's shutdown.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            stack.callback(signal.signal, signal.SIGTERM, usual)
         asyncio.run(_serve(model, settings, listener))
 
 
@@ -46,6 +50,7 @@ async def _serve(model: Model, settings: Settings, listener: socket.socket) -> N
         lifespan="off",
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     listener.listen()

@@ -1,7 +1,9 @@
 """One copy of the model, which answers many requests at once."""
 
 import asyncio
+from collections.abc import Coroutine, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
@@ -17,11 +19,13 @@ from bbt_backends.hf.prefixes import PrefixCache
 from bbt_backends.server.batcher import Batcher
 from bbt_backends.server.jobs import Completion, Written
 from bbt_backends.server.settings import MIB, Settings
-from bbt_backends.server.wire import LARGEST_SUBSPACE, LONGEST_TEXT, Info
+from bbt_backends.server.wire import LARGEST_SUBSPACE, LONGEST_TEXT, Info, TooLarge
 from bbt_backends.server.writer import Writer
 
 # Of a request's prompts, for each token that it may hold. More is refused before it is tokenized.
 _CHARACTERS_A_TOKEN = 8
+# Tokens with their log-probabilities in a reply of JSON.
+_MOST_LISTED = 1 << 18
 
 
 class Replica:
@@ -82,8 +86,28 @@ class Replica:
         )
         return [
             Generation(one.text.decode(errors="replace"), one.input_tokens, one.output_tokens)
-            for one in await asyncio.gather(*writers)
+            for one in await _together(writers)
         ]
 
-    async def complete(self, job: Completion) -> Written:
-        return await self._writer.write(await asyncio.to_thread(self._writer.start, job), job)
+    async def complete(self, jobs: list[Completion]) -> list[Written]:
+        starts, tokens, listed = [], 0, 0
+        for job in jobs:
+            starts.append(one := await asyncio.to_thread(self._writer.start, job))
+            tokens += one.length + job.max_tokens
+            listed += (job.echo * one.length + job.max_tokens) * (1 + max(job.top, len(job.chosen)))
+            if tokens > self._settings.max_request_tokens or listed > _MOST_LISTED:
+                raise TooLarge(
+                    f"A request may hold {self._settings.max_request_tokens:,} tokens, and its "
+                    f"reply may list {_MOST_LISTED:,}."
+                )
+        return await _together(map(self._writer.write, starts, jobs))
+
+
+async def _together(writers: Iterable[Coroutine[Any, Any, Written]]) -> list[Written]:
+    """When one fails, the others stop."""
+    tasks = [*map(asyncio.create_task, writers)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -56,7 +56,9 @@ def routes(model: Model, info: wire.Info, metrics: Metrics) -> APIRouter:
     @router.post("/score")
     async def score(body: wire.Score) -> wire.Answered:
         options = body.model_dump(include={"any_case", "relative", "top", "top_only"})
-        request = ScoreRequest(body.texts(info), body.answers, population(body), **options)
+        request = ScoreRequest(
+            body.texts(info, len(body.answers)), body.answers, population(body), **options
+        )
         if body.top > facts.top_tokens or (body.top and request.members > 1):
             raise InputError(f"`top` may be {facts.top_tokens} at most, and under one prompt only.")
         if body.top_only and not body.top:

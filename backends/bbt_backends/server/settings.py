@@ -24,8 +24,8 @@ class Settings(Record):
     replicas: int | None = Field(None, ge=1, le=1024)
     ray_address: str | None = None
     cache_mib: int = Field(1024, ge=0)
-    max_body_mib: int = Field(64, ge=1)
-    max_rows: int = Field(1024, ge=1)
+    max_body_mib: int = Field(16, ge=1)
+    max_rows: int = Field(1024, ge=1, le=16_384)
     max_request_tokens: int = Field(1_000_000, ge=1)
     max_queue: int = Field(256, ge=1)
 

@@ -4,11 +4,11 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import chain, zip_longest
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import safetensors.numpy
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
@@ -22,6 +22,9 @@ LONGEST_TEXT, MOST_MEMBERS, MOST_ANSWERS, MOST_OUTPUT = 1 << 20, 1024, 4096, 409
 LARGEST_SUBSPACE = 1 << 28
 # Of one reply: its queries, times their answers and listed tokens.
 MOST_NUMBERS = 1 << 22
+# A request's characters times its answers, since each answer can take a pass over its row.
+MOST_PASSED = 1 << 26
+MOST_ROWS, _MOST_KEYS = 16_384, 256
 Words = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Answer = Annotated[str, Field(min_length=1, max_length=512)]
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
@@ -37,6 +40,17 @@ class Unseen(InputError):
     """A request names a tensor that it does not carry, and that the server does not have."""
 
 
+def few_keys(data: Any) -> Any:
+    """Pydantic would build an error for each of a million bad keys before it refused them."""
+    if isinstance(data, dict) and len(data) > _MOST_KEYS:
+        raise ValueError(f"an object may have {_MOST_KEYS} keys")
+    return data
+
+
+class Body(Record):
+    _check_keys = model_validator(mode="before")(few_keys)
+
+
 class Info(Record):
     """The model, and the server's limits on one request."""
 
@@ -49,7 +63,7 @@ class Info(Record):
     max_tokens: int = Field(ge=1)
 
 
-class Example(Record):
+class Example(Body):
     """A demonstration. A template's text and the row's alternate either side of the answer."""
 
     before: tuple[Words, ...] = Field(min_length=1, max_length=257)
@@ -63,13 +77,13 @@ class Example(Record):
         return self
 
 
-class Frame(Record):
+class Frame(Body):
     """What rows share. A row's fields go between the parts of `before`, then those of `after`."""
 
     instruction: Words = ""
     before: tuple[Words, ...] = Field(min_length=1, max_length=129)
     after: tuple[Words, ...] = Field(("",), min_length=1, max_length=129)
-    shown: tuple[Example, ...] = Field((), max_length=200)
+    shown: tuple[Example, ...] = Field((), max_length=200, fail_fast=True)
     inline: bool = False
 
     @classmethod
@@ -92,12 +106,12 @@ class Frame(Record):
         return Rendered(self.instruction, before, after, shown, self.inline)
 
 
-class Row(Record):
+class Row(Body):
     frame: Count = 0
     fields: tuple[Words, ...] = Field(max_length=256)
 
 
-class Seeded(Record):
+class Seeded(Body):
     """The matrix A of `base + A z`. `check` shows that both sides draw it alike."""
 
     seed: int = Field(ge=0, lt=1 << 64)
@@ -108,7 +122,7 @@ class Seeded(Record):
     check: int
 
 
-class Soft(Record):
+class Soft(Body):
     """`layers` names each layer's offsets, (positions, width), by digest. Null is all zeros."""
 
     tokens: tuple[Count, ...] = Field(max_length=1020)
@@ -165,13 +179,15 @@ class Soft(Record):
         return Population(base, subspace, points)
 
 
-class Rows(Record):
+class Rows(Body):
     """With `dry_run`, the reply has the sizes alone and the model does not run."""
 
-    frames: tuple[Frame, ...] = Field(min_length=1)
-    rows: tuple[Row, ...] = Field(min_length=1)
+    frames: tuple[Frame, ...] = Field(min_length=1, max_length=MOST_ROWS, fail_fast=True)
+    rows: tuple[Row, ...] = Field(min_length=1, max_length=MOST_ROWS, fail_fast=True)
     soft: Soft | None = None
-    tensors: dict[Digest, Tensor] = Field(default_factory=dict, max_length=256)
+    tensors: Annotated[dict[Digest, Tensor], BeforeValidator(few_keys)] = Field(
+        default_factory=dict
+    )
     dry_run: bool = False
 
     @staticmethod
@@ -181,16 +197,16 @@ class Rows(Record):
         rows = [Row(frame=at, fields=text.fields) for at, text in zip(places, texts, strict=True)]
         return {"frames": tuple(frames), "rows": rows}
 
-    def texts(self, info: Info) -> tuple[Rendered, ...]:
+    def texts(self, info: Info, answers: int = 1) -> tuple[Rendered, ...]:
         if len(self.rows) > info.max_rows:
             raise TooLarge(f"A request may hold {info.max_rows:,} rows.")
         if any(row.frame >= len(self.frames) for row in self.rows):
             raise InputError("A row names a frame that the request lacks.")
-        texts, characters = [], 0
+        texts, characters, most = [], 0, min(info.max_characters, MOST_PASSED // answers)
         for row in self.rows:
             texts.append(self.frames[row.frame].fill(row.fields))
-            if (characters := characters + length_of(texts[-1])) > info.max_characters:
-                raise TooLarge(f"A request's prompts may hold {info.max_characters:,} characters.")
+            if (characters := characters + texts[-1].characters) > most:
+                raise TooLarge(f"This request's prompts may hold {most:,} characters.")
         return tuple(texts)
 
 
@@ -210,7 +226,7 @@ class Generate(Rows):
     seed: int = Field(0, ge=0, lt=1 << 63)
 
 
-class Tokenize(Record):
+class Tokenize(Body):
     text: Words
 
 
@@ -223,11 +239,6 @@ class Answered(Record):
     replies: str = ""
     texts: tuple[str, ...] = ()
     output_tokens: int = 0
-
-
-def length_of(text: Rendered) -> int:
-    shown = sum(length_of(example) + len(answer) for example, answer in text.shown)
-    return len(text.instruction) + sum(map(len, text.before + text.after)) + shown
 
 
 def pack(array: Floats) -> bytes:

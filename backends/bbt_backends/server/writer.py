@@ -18,6 +18,9 @@ from bbt_backends.hf.prefixes import PrefixCache
 from bbt_backends.server.batcher import Batcher
 from bbt_backends.server.jobs import Completion, Step, Token, Written
 
+# Each position that is read takes a row of logits as wide as the vocabulary.
+_ECHOED_AT_ONCE = 256
+
 
 class Writer:
     def __init__(self, backend: LocalBackend, batcher: Batcher, cache: PrefixCache | None) -> None:
@@ -55,7 +58,7 @@ class Writer:
     async def write(self, one: Pass, job: Completion) -> Written:
         inputs, rng = len(one.ids) + len(one.decoder), np.random.default_rng(job.seed)
         room = min(job.max_tokens, self._encoder.limit - len(one.decoder or one.ids))
-        echoed = await self._echo(one) if job.echo else []
+        echoed = await self._echo(one, job.top) if job.echo else []
         steps: list[Step] = []
         text, ended = b"", False
         async with self._admitted(one, room):
@@ -88,19 +91,25 @@ class Writer:
         token, *others = self._tokens([(ids[drawn], logprobs[drawn]), *listed])
         return Step(int(ids[drawn]), token, others)
 
-    async def _echo(self, one: Pass) -> list[Step]:
+    async def _echo(self, one: Pass, top: int) -> list[Step]:
         """The prompt's own tokens. The first follows nothing, and has no log-probability."""
-        reads = tuple(enumerate(one.ids[1:]))
-        scored: Floats | list[float] = (
-            _numbers((await self._batcher.run([replace(one, reads=reads)]))[0]) if reads else []
+        steps, scored = (
+            [Step(one.ids[0], self._tokens([(one.ids[0], None)])[0], [])],
+            [*enumerate(one.ids[1:])],
         )
-        tokens = self._tokens(list(zip(one.ids, [None, *scored], strict=True)))
-        return [Step(at, token, []) for at, token in zip(one.ids, tokens, strict=True)]
+        for start in range(0, len(scored), _ECHOED_AT_ONCE):
+            reads = tuple(scored[start : start + _ECHOED_AT_ONCE])
+            asked = Pass(one.ids[: start + len(reads)], (), reads, top=top, lists=len(reads))
+            result = _numbers((await self._batcher.run([asked]))[0])
+            lists = result[len(reads) :].reshape(len(reads), 2, top)
+            for (_, at), own, (logprobs, ids) in zip(reads, result, lists, strict=False):
+                token, *others = self._tokens([(at, own), *zip(ids, logprobs, strict=True)])
+                steps.append(Step(at, token, others))
+        return steps
 
     def _tokens(self, scored: list[tuple[float, float | None]]) -> list[Token]:
-        with self._backend.encoding:
-            spell = self._encoder.text.spelled_bytes
-            return [Token(spell(int(i)), None if v is None else float(v)) for i, v in scored]
+        spell = self._encoder.text.spelled_bytes
+        return [Token(spell(int(i)), None if v is None else float(v)) for i, v in scored]
 
     def _check_length(self, tokens: int) -> None:
         if tokens >= self._encoder.limit:
