@@ -108,6 +108,7 @@ def plot(results: dict[str, Runs], path: Path) -> None:
             if task in SIX:
                 panel.plot(call * PUBLISHED_CALLS, scores[SIX.index(task)], mark, label=name)
         panel.set(title=task, xscale="log")
+        panel.tick_params(labelbottom=True)
     for unused in panels:
         unused.axis("off")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc=(0.78, 0.18))
