@@ -1,11 +1,15 @@
 import csv
 import json
+import os
 from contextlib import ExitStack
 
 import pytest
 
 from fakes import ScriptedBackend, make_rows
 from server import Server
+
+# Each core has a worker of its own. This also reaches the commands that tests start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

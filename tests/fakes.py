@@ -21,6 +21,11 @@ def make_rows(count, shares=(0.5, 0.5), names=("bad", "good"), seed=0):
     return [{"text": f"row {seed} {i} kind {c}", "label": names[c]} for i, c in enumerate(shuffled)]
 
 
+def kind_of(row):
+    """Calibration also sends rows that are empty or jumbled."""
+    return int(found[1]) if (found := re.search(r"kind (\d+)$", row)) else 0
+
+
 def noise(text, *shape):
     return np.random.default_rng(zlib.crc32(text.encode())).standard_normal(shape)
 
@@ -60,7 +65,7 @@ class ScriptedBackend:
         self.requests.append(request)
         answers = len(request.answers)
         rows = ["".join(text.before[1::2]) for text in request.texts]
-        right = np.eye(answers)[[int(row.split()[-1]) for row in rows]]
+        right = np.eye(answers)[[kind_of(row) % answers for row in rows]]
         scores = self.signal * right + np.array([noise(row, answers) for row in rows])
         scores[:, 0] += self.bias
         scores = np.repeat(scores[None], request.members, axis=0)
@@ -82,7 +87,7 @@ def label_chances(prompt, row, labels, accuracy):
 
     Each prompt errs on rows of its own, which is the hardest case for a race.
     """
-    right = int(row.split()[-1])
+    right = kind_of(row) % labels
     wrong = (right + 1 + int(draw(row, prompt, "which") * (labels - 1))) % labels
     top = 0.55 + 0.4 * draw(row, prompt, "sure")
     halves = 0.5 ** np.arange(1, labels)
