@@ -9,7 +9,7 @@ from bbt import InputError
 from bbt.prompts.template import Template
 from bbt.service.protocol import ScoreRequest
 from bbt_backends.hf.backend import LocalBackend
-from bbt_backends.hf.encode import Encoder
+from bbt_backends.hf.load import make_encoder
 
 KINDS = ["roberta", "bert", "gpt2", "llama", "qwen2", "t5", "bart"]
 
@@ -35,7 +35,7 @@ def whole(architecture, text):
 
 
 def passes(architecture, request):
-    encoder = Encoder(*tiny.build(architecture))
+    encoder = make_encoder(*tiny.build(architecture))
     return encoder.query(request.texts[0], request.answers, False, None)[0].passes
 
 
@@ -161,7 +161,7 @@ def test_a_long_row_is_cut_and_the_template_is_not(architecture):
     assert backend.measure(ask(["bad", "good"])).cut == (False,)
     assert np.isfinite(backend.score(request)).all()
     longest = max(passes(architecture, request), key=lambda one: one.length)
-    assert 0 <= Encoder(*tiny.build(architecture)).limit - longest.length <= 1
+    assert 0 <= make_encoder(*tiny.build(architecture)).limit - longest.length <= 1
     shown = tokenizer.decode(longest.ids)
     assert "review word" in shown and "it was" in shown
 
