@@ -113,7 +113,10 @@ def general(prompt: Prompt, search: Search) -> list[Prompt]:
     """Candidates that cost nothing to make, best first: one variant to every three of the bank."""
     offered = search.facts.capabilities
     masked, writes = Capability.MASK_FILLING in offered, Capability.GENERATION in offered
-    own = [t for t in variants(prompt.template) if masked or t.ends_in_slot]
+    own = variants(prompt.template)
+    if not masked:
+        # What follows the slot is never seen, so it makes no variant.
+        own = [t for t in own if t.ends_in_slot and t.parts[:-1] != prompt.template.parts[:-1]]
     varied = [replace(prompt, template=t) for t in dict.fromkeys(own) if t != prompt.template]
     stock = bank(prompt.template, search.train.rows, masked=masked, writes=writes)
     banked = [_reframed(prompt, template, search) for template in stock]
