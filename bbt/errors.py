@@ -11,6 +11,10 @@ class InputError(BbtError, ValueError):
     """Bad data or options. Nothing was spent on them."""
 
 
+class TooLong(InputError):
+    """A prompt does not fit the model's context, or a service's limits on a request."""
+
+
 class ServiceError(BbtError):
     """The model or the disk failed. What was bought is kept, and the same call resumes."""
 

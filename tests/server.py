@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from fakes import draw, label_chances, proposal
+from writers import ITEM, reply_to
 
 ROW = re.compile(r"row \d+ \d+ kind \d+")
 PANGRAM = "The quick brown fox jumps over the"
@@ -197,6 +198,8 @@ class Server:
             return {" lazy dog." if begun else f"{PANGRAM} lazy dog.": 0.9}
         if text.rstrip().endswith("Instruction:"):
             return {self.write(body.get("seed", draw(text))): 0.9}
+        if ITEM.search(text):
+            return {" " * begun + self.say(reply_to(text, self.quality(text)), text): 0.9}
         if not ROW.search(text):
             return {"yes" if "yes or no" in text else "A cat": 0.6, "no": 0.3}
         chances, prompt = self._chances(text)

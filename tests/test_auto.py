@@ -74,8 +74,12 @@ def test_the_plan_follows_the_capabilities_the_rows_and_the_budget():
     assert planned(ListingBackend()) == "verbalizer,templates,ensemble"
     assert planned(ListingBackend(), 3000) == "verbalizer,templates,verbalizer,ensemble"
     assert planned(ListingBackend(), proposer=InstructedBackend()).count("ape") == 1
-    assert planned(InstructedBackend()) == "verbalizer,templates,ape,demos,ensemble"
-    assert planned(InstructedBackend(), scoring="text") == "templates,ape,demos"
+    searches = "templates,ape,reflect,demos"
+    assert planned(InstructedBackend()) == f"verbalizer,{searches},ensemble,reason"
+    assert planned(InstructedBackend(), scoring="text") == f"{searches},reason"
+    assert (
+        planned(InstructedBackend(), max_queries=2000) == "verbalizer,templates,ape,demos,ensemble"
+    )
     assert planned(InstructedBackend(), max_queries=200) == "verbalizer,ape,demos,verbalizer"
     assert planned(ScriptedBackend(), max_queries=60_000).endswith("ensemble,soft")
     assert planned(ScriptedBackend(), max_queries=5000).endswith("ensemble")

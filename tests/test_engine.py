@@ -147,8 +147,7 @@ def test_the_prefix_cache_changes_no_score_however_often_it_fills(architecture, 
         for _ in range(8)
     ]
     expected = [backend.score(request) for request in requests]
-    cache = backend.engine.prefixes = PrefixCache(backend.engine.model.config, 1)
-    cache.capacity = capacity
+    cache = backend.engine.prefixes = PrefixCache(capacity)
     for request, scores in zip(requests, expected, strict=True):
         assert backend.score(request) == pytest.approx(scores, abs=1e-4)
     assert bool(cache.hits) == (capacity > 5)

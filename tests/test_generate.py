@@ -1,9 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import tiny
-from bbt import InputError
 from bbt.prompts.soft import Population
 from bbt.service.protocol import GenerateRequest, ScoreRequest
 from bbt_backends.hf.backend import LocalBackend
@@ -62,9 +63,48 @@ def test_a_chat_model_answers():
     assert "Paris" in LocalBackend.load(tiny.CHAT).generate(GenerateRequest(texts, 3))[0].text
 
 
-def test_a_masked_model_refuses():
-    with pytest.raises(InputError, match="cannot generate"):
-        local("roberta").generate(GenerateRequest(render(TEXTS), 4))
+def test_a_masked_model_fills_as_many_masks_as_suit_the_answer():
+    texts = render(["France"], "The capital of {text} is {answer}.")
+    backend = LocalBackend.load(tiny.ROBERTA, dtype="float32")
+    texts += render(["Golden Gate Bridge"], "The {text} is in the city of {answer}, California.")
+    request = GenerateRequest(texts, 2)
+    written = backend.generate(request)
+    assert [one.text.strip() for one in written] == ["Paris", "San Francisco"]
+    assert [one.input_tokens for one in written] == backend.measure(request).tokens.tolist()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5", "gpt_neox"])
+def test_a_sample_does_not_depend_on_other_rows_and_writing_ends_at_a_stop(architecture):
+    backend, texts = local(architecture), render(TEXTS)
+    request = GenerateRequest(texts, 6, temperature=1.0, seed=3, one_seed=True)
+    whole = backend.generate(request)
+    assert whole[1:2] == backend.generate(replace(request, texts=texts[1:2]))
+    stop = whole[0].text.strip()[3:5]
+    stopped = backend.generate(replace(request, stops=(stop,)))[0]
+    assert (stopped.ended, whole[0].ended) == (True, False)
+    assert whole[0].text.startswith(stopped.text) and stopped.output_tokens < 6
+
+
+@pytest.mark.parametrize(
+    ("architecture", "end"), [("gpt2", "\n"), ("qwen2", "<|im_end|>"), ("t5", "</s>")]
+)
+def test_the_likelihood_is_that_of_writing_an_accepted_answer_and_stopping(architecture, end):
+    model, tokenizer = tiny.build(architecture)
+    answers, backend = ("a red car", "a red", "bicycle"), local(architecture)
+    (text,) = render(["Name a thing."], "{text}\nIt is {answer}")
+    start = backend.openers(GenerateRequest((text,), 8))[0][0]
+    chances = []
+    for answer in answers:
+        spelled = tokenizer(f" {answer}{end}", add_special_tokens=False)["input_ids"]
+        inputs = {"input_ids": torch.tensor([[*start.ids, *spelled[:-1]]])}
+        if start.decoder:
+            inputs["input_ids"] = torch.tensor([start.ids])
+            inputs["decoder_input_ids"] = torch.tensor([[*start.decoder, *spelled[:-1]]])
+        logprobs = model(**inputs).logits[0, -len(spelled) :].log_softmax(-1)
+        chances.append(float(logprobs[range(len(spelled)), spelled].sum()))
+    request = ScoreRequest(tuple(replace(text, expected=own) for own in (answers, answers[:1])), ())
+    expected = [np.logaddexp.reduce(chances), chances[0]]
+    assert backend.score(request).ravel() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "t5", "bart", "gpt_neox"])

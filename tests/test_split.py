@@ -66,7 +66,7 @@ def test_training_rows_that_are_in_the_held_out_file_are_left_out(write, caplog)
         (make_rows(20), {"label_words": {"fine": ["a"]}}, "'fine', which is not a label"),
         (make_rows(20), {"label_words": {"bad": ["good"]}}, "stand for two labels"),
         ([{**row, "text": ""} for row in make_rows(20)], {}, "'text' is empty in every row"),
-        ([{"input": "a", "output": "b"}], {}, "--task classify"),
+        ([{"input": "a", "output": "b"}], {}, "at least two rows"),
     ],
 )
 def test_unusable_data_is_refused_with_the_mend(rows, options, message):

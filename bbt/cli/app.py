@@ -35,8 +35,20 @@ Model = Annotated[
     _option("SCHEME:NAME", "The scheme is hf, openai, decisions, bbt, vllm or sglang.", "--model"),
 ]
 OtherModel = Annotated[str | None, _option("SCHEME:NAME", "Default: the run's model.", "--model")]
-LabelColumn = Annotated[str | None, _option("COLUMN", "The answer column. Default: label.")]
-Metric = Annotated[str | None, _option("NAME", "accuracy, macro_f1, mcc or log_loss.")]
+LabelColumn = Annotated[
+    str | None, _option("COLUMN", "The answer column. Default: label, else output.")
+]
+Metric = Annotated[
+    str | None,
+    _option(
+        "NAME",
+        "For labels: accuracy, macro_f1, mcc, log_loss. For text: exact_match, contains, token_f1, "
+        "number_match, bleu, rouge_l, judge, or your own as FILE.py:FUNCTION.",
+    ),
+]
+Judge = Annotated[str | None, _option("SCHEME:NAME", "Marks free-text answers right or wrong.")]
+OtherUrl = Annotated[str | None, _option("URL", "That model's address.")]
+OtherKey = Annotated[str | None, _option("VARIABLE", "Holds that model's key.")]
 Device = Annotated[str | None, _option("NAME", "For hf: models. Default: CUDA, MPS, else cpu.")]
 Dtype = Annotated[str | None, _option("NAME", "For hf: models. auto, float32, bfloat16, float16.")]
 BaseUrl = Annotated[str | None, _option("URL", "A service's address, as in http://HOST:8080/v1.")]
@@ -60,7 +72,9 @@ def optimize(
     model: Model,
     out: Annotated[Path, _option("RUN", "The run folder. The same command resumes it.")],
     label: LabelColumn = None,
-    task: Annotated[str | None, _option("KIND", "classify, for a column named output.")] = None,
+    task: Annotated[
+        str | None, _option("KIND", "classify or generate. Default: by the column.")
+    ] = None,
     template: Annotated[str | None, _option("TEXT", 'As in "{text} It was {answer}."')] = None,
     instruction: Annotated[str | None, _option("TEXT", "Your present prompt.")] = None,
     label_words: Annotated[
@@ -70,8 +84,8 @@ def optimize(
         str | None,
         _option(
             "NAMES",
-            "auto, none, or a chain of calibrate, verbalizer, templates, ape, demos, ensemble, "
-            "soft, bbt, bbtv2.",
+            "auto, none, or a chain of calibrate, verbalizer, templates, ape, reflect, demos, "
+            "reason, ensemble, soft, bbt, bbtv2.",
         ),
     ] = None,
     assignments: Annotated[
@@ -81,10 +95,18 @@ def optimize(
     proposer: Annotated[
         str | None, _option("SCHEME:NAME", "Writes the candidates. Default: the model.")
     ] = None,
-    proposer_base_url: Annotated[str | None, _option("URL", "Default: the model's.")] = None,
-    proposer_api_key_env: Annotated[str | None, _option("VARIABLE", "Holds its key.")] = None,
+    proposer_base_url: OtherUrl = None,
+    proposer_api_key_env: OtherKey = None,
     proposer_price: Price = None,
     metric: Metric = None,
+    judge: Judge = None,
+    rubric: Annotated[str | None, _option("TEXT", "Tells the judge when a reply is right.")] = None,
+    judge_base_url: OtherUrl = None,
+    judge_api_key_env: OtherKey = None,
+    judge_price: Price = None,
+    max_output_tokens: Annotated[
+        int | None, _option("N", "Of a free-text reply. Default: by the longest answer.")
+    ] = None,
     scoring: Annotated[str | None, _option("MODE", "auto, logprobs or text.")] = None,
     shots: Annotated[
         int | None, _option("K", "Use K rows a class for training and K for selection.")
@@ -110,7 +132,7 @@ def optimize(
     """Search for a better prompt, and test it on held-out rows."""
     from bbt.runs.options import Options
 
-    options = _given(context, Options) | {"proposer": proposer}
+    options = _given(context, Options) | {"proposer": proposer, "judge": judge}
     options["settings"] = _settings(config, assignments or [])
     if label_words is not None:
         options["label_words"] = _parse_json(label_words)
@@ -151,7 +173,7 @@ def predict(
         bool, typer.Option("--json", help="Print --dry-run's plan as JSON.")
     ] = False,
 ) -> None:
-    """Label rows: one JSON line a row, in input order."""
+    """Answer rows: one JSON line a row, in input order."""
     predictor = bbt.load(run, model=model, **_given(context))
     if dry_run:
         _show_estimate(predictor.dry_run(data), as_json)
@@ -169,6 +191,10 @@ def evaluate(
     data: Data,
     label: LabelColumn = None,
     metric: Metric = None,
+    judge: Judge = None,
+    judge_base_url: OtherUrl = None,
+    judge_api_key_env: OtherKey = None,
+    judge_price: Price = None,
     model: OtherModel = None,
     max_queries: MaxQueries = None,
     max_tokens: MaxTokens = None,
@@ -183,10 +209,11 @@ def evaluate(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Score a run's prompt on labelled rows."""
-    predictor = bbt.load(run, model=model, **_given(context))
+    """Score a run's prompt on rows whose answers are known."""
+    predictor = bbt.load(run, model=model, judge=judge, **_given(context))
     if dry_run:
-        _show_estimate(predictor.dry_run(data), as_json)
+        estimate = predictor.dry_run(data, metric=metric or predictor.metric, label=label)
+        _show_estimate(estimate, as_json)
         return
     with display.Bar("rows") as bar:
         result = predictor.evaluate(

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LINES = 30
 _SHOWN_LABELS = 8
+_SEEN = {
+    "model": "your rows",
+    "proposer": "some training rows, as the proposer",
+    "judge": "your rows and the replies, as the judge",
+}
 
 
 def say(text: str) -> None:
@@ -80,9 +85,10 @@ class Bar:
 
 
 def describe_plan(plan: "Preview") -> str:
+    answers = f"{len(plan.labels)} labels" if plan.labels else "free text"
     lines = [
         f"Model     {plan.model} ({plan.engine})",
-        f"Baseline  {plan.baseline.template!r}, {len(plan.labels)} labels",
+        f"Baseline  {plan.baseline.template!r}, {answers}",
     ]
     if plan.baseline.instruction:
         lines.append(f"          after {plan.baseline.instruction!r}")
@@ -98,9 +104,11 @@ def describe_plan(plan: "Preview") -> str:
             f"likely {gains.usual:.3f}"
         )
     for service in plan.services:
-        seen = "your rows" if service.role == "model" else "some training rows, as the proposer"
+        seen = _SEEN[service.role]
         lines.append(f"Data      {service.endpoint} ({service.model}) will see {seen}")
-    if plan.services or {"ape", "demos"} & {stage.method for stage in plan.stages}:
+    if plan.services or {"ape", "reflect", "demos", "reason"} & {
+        stage.method for stage in plan.stages
+    }:
         lines.append(
             "Data      Demonstrations keep rows verbatim in prompt.json. The journal keeps replies "
             "verbatim, and they can quote rows"
@@ -160,9 +168,14 @@ def describe_result(result: "Result", out: Path) -> str:
                 f"The interval is wider because this is look {result.looks} at these rows."
             )
     if result.baseline.unread or result.best.unread:
+        some = (
+            f"{result.baseline.unread:,} of the baseline's replies and {result.best.unread:,} of "
+            "the winner's"
+        )
         lines.append(
-            f"No label could be read in {result.baseline.unread:,} of the baseline's replies and "
-            f"{result.best.unread:,} of the winner's. Those rows got a guess."
+            f"No label could be read in {some}. Those rows got a guess."
+            if result.labels
+            else f"{some} were empty or reached --max-output-tokens. They count as written."
         )
     lines += _describe_stages(result) * (len(result.stages) > 1)
     if result.verdict != "worse":
@@ -170,15 +183,17 @@ def describe_result(result: "Result", out: Path) -> str:
     each = result.prediction
     cost = f", ${1000 * each.cost_usd:,.4f} a thousand" if each.cost_usd else ""
     queries = "1 query" if each.queries == 1 else f"{each.queries} queries"
-    lines.append(f"A prediction takes {queries} and about {each.tokens:,} tokens{cost}.")
+    about = "about" if result.labels and not result.best.reasoning else "up to"
+    lines.append(f"A prediction takes {queries} and {about} {each.tokens:,} tokens{cost}.")
     lines.append(f"Spent {_describe_bill(result.usage)} in {result.seconds.search:,.1f} s.")
     return "\n".join([*lines, f"Next: bbt predict {shlex.quote(str(out))} DATA"])
 
 
 def _describe_stages(result: "Result") -> list[str]:
-    lines = [f"Stages, with their gains in {result.metric} and log loss on the selection rows:"]
+    gains = result.metric + " and log loss" * bool(result.labels)
+    lines = [f"Stages, with their gains in {gains} on the selection rows:"]
     for stage in result.stages:
-        gain = f"{stage.gain:+.3f} {stage.log_loss_gain:+.3f}" if stage.rows else ""
+        gain = " ".join(f"{g:+.3f}" for g in (stage.gain, stage.log_loss_gain) if g is not None)
         idle = stage.outcome == "skipped"
         cost = "too few errors were left" if idle else _describe_bill(stage.usage)
         lines.append(f"  {stage.method:<11} {stage.outcome:<9} {gain:>13}  {cost}")
@@ -204,6 +219,9 @@ def _describe_changes(result: "Result") -> list[str]:
     if best.demos:
         picked = f", the nearest of {best.demos_stored:,}" * (best.demos_stored > best.demos)
         lines.append(f"Demonstrations: {best.demos} with each row{picked}.")
+    if reasoning := best.reasoning:
+        votes = f", by a vote of {reasoning.samples}" * (reasoning.samples > 1)
+        lines.append(f"Reasoning: after {reasoning.trigger!r}{votes}.")
     return lines
 
 

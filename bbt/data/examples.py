@@ -1,9 +1,9 @@
-"""A table's input texts and classes."""
+"""A table's input texts, and their classes or right answers."""
 
 import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,31 +18,48 @@ from bbt.text import fold
 log = logging.getLogger(__name__)
 
 MOST_CLASSES = 1000
+_MOST_POOLED = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """A row's accepted answers, its own first, and the row as the user gave it."""
+
+    answers: tuple[str, ...]
+    record: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Rows of input text, and the index of each row's label. Related rows share a group."""
+    """Rows of input text, and the index of each row's label. Related rows share a group.
+
+    Rows whose answer is free text have `solutions`, and are all of one class.
+    """
 
     rows: tuple[dict[str, str], ...]
     targets: Ints
     groups: Ints
+    solutions: tuple[Solution, ...] = ()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Sequence[int]) -> "Examples":
         places = list(indices)
-        return Examples(
-            tuple(self.rows[i] for i in places), self.targets[places], self.groups[places]
-        )
+        solutions = tuple(self.solutions[i] for i in places) if self.solutions else ()
+        rows = tuple(self.rows[i] for i in places)
+        return Examples(rows, self.targets[places], self.groups[places], solutions)
 
     def __add__(self, other: "Examples") -> "Examples":
         targets, groups = np.r_[self.targets, other.targets], np.r_[self.groups, other.groups]
-        return Examples(self.rows + other.rows, targets, groups)
+        return Examples(self.rows + other.rows, targets, groups, self.solutions + other.solutions)
 
     def first(self, count: int) -> "Examples":
-        return Examples(self.rows[:count], self.targets[:count], self.groups[:count])
+        return Examples(*(part[:count] for part in vars(self).values()))
+
+    def answer(self, index: int) -> int | str:
+        """As a demonstration holds it."""
+        return self.solutions[index].answers[0] if self.solutions else int(self.targets[index])
 
 
 def cell_text(cell: Any) -> str:
@@ -68,10 +85,7 @@ def read_inputs(table: Table, names: Sequence[str]) -> tuple[dict[str, str], ...
         if missing := [column for column in columns.values() if column not in row]:
             raise InputError(f"{table.where(i)}, has no {missing[0]!r}. {mend}")
         texts = {name: cell_text(row[column]).strip() for name, column in columns.items()}
-        try:
-            "".join(texts.values()).encode()
-        except UnicodeError as error:
-            raise InputError(f"{table.where(i)}, holds half of a Unicode character.") from error
+        _check_unicode(texts.values(), table, i)
         inputs.append(texts)
     return tuple(inputs)
 
@@ -92,7 +106,7 @@ def find_labels(table: Table, column: str) -> tuple[Label, ...]:
     if len(spellings) > MOST_CLASSES:
         raise InputError(
             f"Column {column!r} holds {len(spellings)} different labels, and the limit is "
-            f"{MOST_CLASSES}. If it is free text, name the column of classes with --label."
+            f"{MOST_CLASSES}. If it is free text, add --task generate."
         )
     names = []
     for _, counts in sorted(spellings.items()):
@@ -117,6 +131,41 @@ def read_examples(
             )
         targets.append(index[fold(text)])
     return Examples(read_inputs(table, inputs), np.array(targets), np.arange(len(targets)))
+
+
+def read_solved(table: Table, inputs: Sequence[str], column: str) -> Examples:
+    """A list in a cell holds accepted answers. Rows with one input accept each other's too."""
+    rows, own = read_inputs(table, inputs), accepted_answers(table, column)
+    pooled: dict[tuple[str, ...], dict[str, None]] = defaultdict(dict)
+    for row, answers in zip(rows, own, strict=True):
+        if len(alike := pooled[tuple(row.values())]) < _MOST_POOLED:
+            alike.update(dict.fromkeys(answers))
+    solutions = tuple(
+        Solution(tuple(dict.fromkeys((*answers, *pooled[tuple(row.values())]))), record)
+        for row, answers, record in zip(rows, own, table.rows, strict=True)
+    )
+    return Examples(rows, np.zeros(len(rows), int), np.arange(len(rows)), solutions)
+
+
+def accepted_answers(table: Table, column: str) -> list[list[str]]:
+    found = []
+    for i, row in enumerate(table.rows):
+        cell = row.get(column)
+        cells = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
+        if not (answers := [text for one in cells if (text := cell_text(one).strip())]):
+            raise InputError(
+                f"{table.where(i)}, has an empty {column!r}. Give the row an answer or remove it."
+            )
+        _check_unicode(answers, table, i)
+        found.append(answers)
+    return found
+
+
+def _check_unicode(texts: Iterable[str], table: Table, row: int) -> None:
+    try:
+        "".join(texts).encode()
+    except UnicodeError as error:
+        raise InputError(f"{table.where(row)}, holds half of a Unicode character.") from error
 
 
 def _label_texts(table: Table, column: str) -> list[str]:

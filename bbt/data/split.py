@@ -58,13 +58,19 @@ def split_rows(
     holdout: float | None,
     shots: int | None,
 ) -> Split:
-    """Split by class, never parting a group. `holdout=None` holds out up to a third."""
-    counts = np.bincount(targets[[i for group in groups for i in group]], minlength=len(labels))
-    for label, count in zip(labels, counts, strict=True):
+    """Split by class, never parting a group. `holdout=None` holds out up to a third.
+
+    Without `labels`, the answers are free text and all rows are of one class.
+    """
+    counts = np.bincount(targets[[i for own in groups for i in own]], minlength=len(labels) or 1)
+    if not labels and counts[0] < 2:
+        raise InputError("The data needs at least two rows to learn from.")
+    for label, count in zip(labels, counts, strict=False):
         if count < 2:
             raise InputError(
                 f"The class {label!r} has {'one row' if count else 'no rows'} to learn from, and "
-                "needs at least two. Add rows, or merge it with another class."
+                "needs at least two. Add rows, or merge it with another class. If the answers are "
+                "free text, add --task generate."
             )
     wanted = _quotas(counts, labels, holdout, shots)
     have = np.zeros_like(wanted)
@@ -101,9 +107,12 @@ def _quotas(
         selection = np.maximum(1, np.round(rest * _SELECTION_SHARE).astype(int))
         return np.stack([rest - selection, selection, held])
     if (fewest := int(rest.min())) < 2 * shots:
+        each, owner = (
+            (" of each class", repr(labels[int(rest.argmin())])) if labels else ("", "the data")
+        )
         raise InputError(
-            f"--shots {shots} needs {2 * shots} rows of each class that are not held out, and "
-            f"{labels[int(rest.argmin())]!r} has {fewest}. Use --shots {fewest // 2} or fewer."
+            f"--shots {shots} needs {2 * shots} rows{each} that are not held out, and "
+            f"{owner} has {fewest}. Use --shots {fewest // 2} or fewer."
         )
     return np.stack([rest - rest // 2, rest // 2, held])
 

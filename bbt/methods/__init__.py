@@ -12,6 +12,8 @@ from bbt.methods.calibrate import Calibrate
 from bbt.methods.demos import Demonstrations
 from bbt.methods.ensemble import Ensembling
 from bbt.methods.papers import Bbt, BbtV2
+from bbt.methods.reason import Reason
+from bbt.methods.reflect import Reflect
 from bbt.methods.soft import Soft
 from bbt.methods.templates import Templates
 from bbt.methods.verbalizer import Verbalize
@@ -21,6 +23,8 @@ METHODS: dict[str, type[Method]] = {
     "verbalizer": Verbalize,
     "templates": Templates,
     "ape": Ape,
+    "reflect": Reflect,
+    "reason": Reason,
     "demos": Demonstrations,
     "ensemble": Ensembling,
     "bbt": Bbt,

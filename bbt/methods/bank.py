@@ -1,6 +1,7 @@
 """Templates that suit many tasks, by the shape of the rows and the kind of model."""
 
 import re
+from collections.abc import Sequence
 
 from bbt.lists import by_turns
 from bbt.prompts.filters import BARE, bare
@@ -44,6 +45,24 @@ _PAIR = (
 _PREFILLS = ("The answer is", "The topic is", "The sentiment is", "It is about", "The category is")
 _QUESTION_PREFILLS = ("The question asks for a", "The answer would be a")
 _PAIR_PREFILLS = ("Given the first, the second is", "The two texts are")
+# For free text: what stands before the row, and between it and the answer.
+_FRAMES = (
+    ("Input: ", "\nOutput: "),
+    ("", " -> "),
+    ("Q: ", "\nA: "),
+    ("", "\n"),
+    ("", "\nThe answer is "),
+    ("", " = "),
+)
+
+
+def frames(columns: Sequence[str], *, masked: bool) -> list[Template]:
+    """The first is the default. Without a closing mark, a masked model would predict one."""
+    named = "\n".join(f"{name}: {{{name}}}" for name in columns)
+    lone, end = f"{{{columns[0]}}}", "{answer}" + "." * masked
+    if len(columns) > 1:
+        return [Template(f"{named}\n{after.lstrip()}{end}") for _, after in _FRAMES]
+    return [Template(f"{before}{lone}{after}{end}") for before, after in _FRAMES]
 
 
 def bank(given: Template, rows: Inputs, *, masked: bool, writes: bool) -> list[Template]:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -13,10 +14,11 @@ from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
-from bbt.scoring.evaluator import request_for
-from bbt.scoring.metrics import Metric
+from bbt.scoring.evaluator import Evaluator
+from bbt.scoring.examiner import Exam, Examiner, LabelExaminer
+from bbt.scoring.requests import usage_of
 from bbt.service.budget import Usage
-from bbt.service.gateway import Gateway, estimate
+from bbt.service.gateway import Gateway
 from bbt.service.protocol import Backend, Capability, GenerateRequest
 from bbt.storage import Record
 
@@ -36,34 +38,55 @@ class Search:
         incumbent: Answerer,
         must_gain: bool,
         proposer: Gateway | None,
-        metric: Metric,
         allowance: Usage,
         stage: int,
     ) -> None:
         gateway = board.gateway
-        self.board, self.evaluator = board, board.evaluator
+        self.board, self.metric = board, board.examiner.metric
+        self.held_back = 0  # queries for the stage's last step
         self.incumbent, self.must_gain = incumbent, must_gain
         self.train, self.selection = train, selection
-        self.metric, self.facts, self.proposer = metric, gateway.backend.facts, proposer
+        self.facts, self.proposer = gateway.backend.facts, proposer
         self._gateway = gateway
         self._end = gateway.ledger.asked + allowance
-        self._stage = stage
+        self._stage, self._tokens_a_query = stage, allowance.tokens / max(1, allowance.queries)
+
+    @property
+    def evaluator(self) -> Evaluator:
+        """For methods that work on labels."""
+        assert isinstance(self.board.examiner, LabelExaminer)
+        return self.board.examiner.evaluator
 
     @property
     def queries_left(self) -> int:
-        return self._end.queries - self._gateway.ledger.asked.queries
+        return self._end.queries - self._gateway.ledger.asked.queries - self.held_back
 
     def affords(self, *, train: int = 0, selection: int = 0) -> bool:
         """Whether this many more calls on the training and selection rows fit."""
         return train * len(self.train) + selection * len(self.selection) <= self.queries_left
 
-    def affords_scoring(self, jobs: Sequence[tuple[Prompt, Inputs]]) -> bool:
+    def affords_scoring(self, prompt: Prompt, rows: Inputs) -> bool:
+        new = self.evaluator.memory.unasked(prompt, rows)
+        return self._affords(usage_of(self._gateway.backend, prompt, new))
+
+    def deepest(self, most: int, exams: Callable[[int], Sequence[Exam]], examiner: Examiner) -> int:
+        """The largest number up to `most` whose exams fit what is left."""
+
+        def too_dear(depth: int) -> bool:
+            usage = sum((examiner.usage(*exam) for exam in exams(depth)), Usage())
+            return usage.queries > 0 and not self._affords(usage)
+
+        return (
+            bisect_left(range(1, most), True, key=too_dear)
+            if most > 0 and too_dear(most)
+            else max(0, most)
+        )
+
+    def _affords(self, usage: Usage) -> bool:
         """Also counts tokens, for prompts whose size the plan could only guess."""
-        backend = self._gateway.backend
-        new = ((prompt, self.evaluator.unasked(prompt, rows)) for prompt, rows in jobs)
-        usages = (estimate(backend, request_for(prompt, rows)) for prompt, rows in new if rows)
-        total = sum(usages, self._gateway.ledger.asked)
-        return total.queries <= self._end.queries and total.tokens <= self._end.tokens
+        kept = self.held_back * self._tokens_a_query
+        tokens_left = self._end.tokens - self._gateway.ledger.asked.tokens - kept
+        return usage.queries <= self.queries_left and usage.tokens <= tokens_left
 
     def trimmed(self, prompt: Prompt, rows: Inputs) -> int:
         """How many of these rows were answered only without some of their demonstrations."""
@@ -92,6 +115,12 @@ class Method(Record, ABC):
     share: ClassVar[int] = 20
     # The most that it takes when it comes again later in the chain.
     early_queries: ClassVar[int | None] = None
+    # A later method would undo its work.
+    ends_chain: ClassVar[bool] = False
+
+    def for_text(self) -> "Method | None":
+        """The method as it works on free text, if it does."""
+        return None
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         """The prompt in the form that is searched. It spends nothing, so a plan can size it."""
@@ -125,6 +154,10 @@ class Method(Record, ABC):
     def most_queries(self, train: int, selection: int) -> int | None:
         """Beyond this, more queries buy nothing."""
         return None
+
+    def closing_queries(self, selection: int) -> int:
+        """Of a method that continues: what it spends on a result that a raised cap discards."""
+        return selection
 
     def wanted_rows(self, queries: int) -> int:
         """How many training rows suit this allowance. More rows mean fewer candidates."""

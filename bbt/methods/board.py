@@ -5,18 +5,30 @@ from collections.abc import Sequence
 from bbt.lists import by_turns
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
-from bbt.scoring.evaluator import Evaluator
+from bbt.scoring.examiner import AnswerExaminer
+from bbt.scoring.text_examiners import LikelihoodExaminer
+from bbt.scoring.text_metrics import TextMetric
 from bbt.scoring.trial import Trial
 from bbt.service.gateway import Gateway
 
 
 class Board:
-    """The replies so far, how each stage's result did, and the prompts that came close."""
+    """The replies so far, how each stage's result did, and the prompts that came close.
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway, self.evaluator = gateway, Evaluator(gateway)
+    `likelihood` is there for free text, if the model gives it and the run may use it.
+    """
+
+    def __init__(
+        self, gateway: Gateway, examiner: AnswerExaminer, likelihood: LikelihoodExaminer | None
+    ) -> None:
+        self.gateway, self.examiner, self.likelihood = gateway, examiner, likelihood
         self._trials: list[Trial] = []
         self._standings: list[Sequence[Prompt]] = []
+
+    @property
+    def trusts_likelihood(self) -> bool:
+        metric = self.examiner.metric
+        return isinstance(metric, TextMetric) and not metric.lenient
 
     def note(self, trial: Trial) -> Answerer:
         """Returns the trial's answerer."""

@@ -73,9 +73,9 @@ class Calibrate(Method):
             return None
         blanks: Inputs = [dict.fromkeys(prompt.columns, text) for text in _CONTENT_FREE]
         jumbled = _jumbled(rows, rng)
-        if self.by != "contextual" and search.affords_scoring([(prompt, jumbled)]):
+        if self.by != "contextual" and search.affords_scoring(prompt, jumbled):
             blanks = jumbled
-        if not search.affords_scoring([(prompt, blanks)]):
+        if not search.affords_scoring(prompt, blanks):
             return None
         scores = search.evaluator.scores(prompt, blanks)
         return scores[kept].mean(axis=0) if (kept := answered(scores)) else None

@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Annotated, Literal, get_args
+from typing import Annotated, ClassVar, Literal, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from bbt.arrays import Floats
+from bbt.arrays import Floats, Ints
 from bbt.data.examples import Examples
 from bbt.data.split import text_keys
 from bbt.methods import selection
 from bbt.methods.base import Search
+from bbt.methods.finals import open_race
 from bbt.methods.race import Entrant, Race, Racing, field_size, least_queries
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Index
-from bbt.prompts.verbalizer import log_softmax
+from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
 from bbt.storage import split_commas
 
@@ -46,6 +47,9 @@ class Demonstrations(Racing):
     pool: int = Field(2000, ge=2, le=50_000)
     max_example_length: int = Field(2000, ge=1)
 
+    def for_text(self) -> "Demonstrations":
+        return _TextDemonstrations(**dict(self))
+
     def wanted_rows(self, queries: int) -> int:
         return max(self.rows, self.pool)
 
@@ -57,16 +61,18 @@ class Demonstrations(Racing):
         return _SURPRISE_ROWS + sum(heats)
 
     def largest(self, prompt: Prompt, train: Examples) -> Prompt:
-        rows = sorted(self.usable(train).rows, key=_length, reverse=True)[: self.count]
-        words = prompt.verbalizer.choices
-        label = words.index(max(words, key=len))
-        shown = Demos(tuple(Demo(row, label) for row in rows), len(rows))
+        pool = self.usable(train)
+        rows = np.argsort(-_lengths(pool), kind="stable")[: self.count].tolist()
+        words = prompt.reader.choices
+        label = words.index(max(words, key=len)) if words else None
+        answers = [pool.answer(i) if label is None else label for i in rows]
+        shown = Demos(tuple(map(Demo, pool.take(rows).rows, answers)), len(rows))
         return replace(prompt, demos=shown) if rows else prompt
 
     def usable(self, train: Examples) -> Examples:
         """Distinct rows that are short enough to show."""
         train = train.first(self.pool)
-        lengths, keep = np.array([_length(row) for row in train.rows]), np.zeros(len(train), bool)
+        lengths, keep = _lengths(train), np.zeros(len(train), bool)
         for label in np.unique(train.targets):
             own = train.targets == label
             keep[own] = lengths[own] <= np.quantile(lengths[own], _KEPT_SHARE, method="higher")
@@ -79,7 +85,7 @@ class Demonstrations(Racing):
         if not len(pool):
             log.warning("No row is within demos.max_example_length, so none is shown.")
             return prompt
-        race, queries = Race(self, search, prompt), search.queries_left
+        race, queries = open_race(self, search, prompt), search.queries_left
         maker = _Maker(self, prompt, pool, search, rng)
         variants = field_size(int(queries * (1 - _FIRST_HEAT_SHARE)), self.variants)
         keep = int(queries * (1 - _FIRST_HEAT_SHARE)) if variants >= 2 else 0
@@ -96,6 +102,11 @@ class Demonstrations(Racing):
         return race.winner()
 
 
+class _TextDemonstrations(Demonstrations):
+    # They show the form of an answer, which nothing else does as well.
+    share: ClassVar[int] = 50
+
+
 class _Maker:
     """Makes candidates, the likeliest to win first, since a small budget races only a few."""
 
@@ -108,7 +119,7 @@ class _Maker:
         rng: np.random.Generator,
     ) -> None:
         self._method, self._prompt, self._search, self._rng = method, prompt, search, rng
-        self._all = tuple(map(Demo, pool.rows, pool.targets.tolist()))
+        self._all = tuple(map(Demo, pool.rows, map(pool.answer, range(len(pool)))))
         self._choice = pool.first(_CHOICE_ROWS)
         self._count = min(method.count, len(pool))
 
@@ -138,7 +149,8 @@ class _Maker:
             yield replace(best, count=max(1, best.count // 2))
             return
         yield replace(best, order="similar_last")
-        yield from self._by_entropy(best, race)
+        if not self._prompt.writes:
+            yield from self._by_entropy(best, race)
         while True:
             yield self._swapped(best)
 
@@ -151,13 +163,14 @@ class _Maker:
         return Demos(tuple(self._all[i] for i in self._rng.permutation(rows)), len(rows))
 
     def _by_perplexity(self, rows: int) -> Iterator[Demos]:
-        sample, search = self._choice.first(rows), self._search
-        if not search.affords_scoring([(self._prompt, sample.rows)]):
+        sample, prompt, search = self._choice.first(rows), self._prompt, self._search
+        examiner = search.board.likelihood or search.board.examiner
+        if search.deepest(1, lambda _: [(prompt, sample)], examiner) < 1:
             return
-        scores = search.evaluator.scores(self._prompt, sample.rows)
+        (scores,) = examiner.scores([(prompt, sample)])
         if kept := answered(scores):
             targets = sample.targets[kept]
-            surprise = -log_softmax(scores)[kept, targets]
+            surprise = -examiner.trial(prompt, sample, scores, fits=False).closeness[kept]
             for high in (True, False):
                 chosen = selection.by_perplexity(surprise, targets, self._count, high=high)
                 yield self._fixed([kept[i] for i in chosen])
@@ -169,11 +182,13 @@ class _Maker:
         entrants = race.enter(replace(self._prompt, demos=order) for order in orders)
         depth = race.extend(entrants, min(_ORDERS * _ORDER_ROWS, self._search.queries_left // 4))
 
+        prior = log_prior(self._search.train.targets, len(self._prompt.verbalizer.labels))
+
         def divergence(entrant: Entrant) -> float:
             """From the classes' shares. Where those are even, the least is the most entropy."""
-            shares = np.exp(race.logprobs(entrant, depth)).sum(axis=0) + 1e-9
+            shares = np.exp(race.used(entrant, depth).results).sum(axis=0) + 1e-9
             shares /= shares.sum()
-            return round(float(shares @ (np.log(shares) - race.prior)), 9)
+            return round(float(shares @ (np.log(shares) - prior)), 9)
 
         if chosen := min(entrants, key=divergence).prompt.demos:
             yield chosen
@@ -182,11 +197,14 @@ class _Maker:
         """With a quarter of the examples replaced by others of their classes."""
         examples = list(best.examples)
         for place in self._rng.permutation(best.count)[: max(1, best.count // 4)]:
-            alike = [d for d in self._all if d.label == examples[place].label and d not in examples]
+            others = (demo for demo in self._all if demo not in examples)
+            alike = [d for d in others if self._prompt.writes or d.answer == examples[place].answer]
             if alike:
                 examples[place] = alike[self._rng.integers(len(alike))]
         return replace(best, examples=tuple(examples))
 
 
-def _length(row: dict[str, str]) -> int:
-    return sum(map(len, row.values()))
+def _lengths(examples: Examples) -> Ints:
+    answers = [solution.answers[0] for solution in examples.solutions] or [""] * len(examples)
+    pairs = zip(examples.rows, answers, strict=True)
+    return np.array([len(answer) + sum(map(len, row.values())) for row, answer in pairs], int)

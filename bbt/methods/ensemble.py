@@ -10,6 +10,7 @@ from pydantic import Field
 
 from bbt.data.examples import Examples
 from bbt.methods.base import Search
+from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Entrant, Race, Racing
 from bbt.methods.templates import Templates, general
 from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote, ballots
@@ -17,7 +18,7 @@ from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Calibration
 from bbt.scoring.calibration import fit_blend
 from bbt.scoring.evaluator import answered
-from bbt.scoring.trial import Trial
+from bbt.scoring.trial import LabelTrial, Trial
 
 _FEWEST_ROWS, _WORTHWHILE_ROWS = 16, 100
 # Members that a race has chosen are about equally good.
@@ -25,7 +26,7 @@ _EVENNESS = 20.0
 
 
 class Ensembling(Racing):
-    share: ClassVar[int] = 20
+    ends_chain: ClassVar[bool] = True
 
     rows: int = Field(3000, ge=8, le=10_000)
     members: int = Field(3, ge=2, le=MOST_MEMBERS)
@@ -51,8 +52,8 @@ class Ensembling(Racing):
         return max(0, rows - RACE_ROWS) * self.members + min(rows, RACE_ROWS) * (1 + self._field)
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
-        race = Race(self, search, prompt, fits=True)
-        known = [replace(p, verbalizer=prompt.verbalizer) for p in search.board.shortlist]
+        race = LabelRace(self, search, prompt, fits=True)
+        known = [replace(p, reader=prompt.reader) for p in search.board.shortlist]
         # Several races can name one prompt, and it enters once.
         field = race.enter([prompt, *(known or general(prompt, search))[: 2 * self._field]])
         field = field[: 1 + self._field]
@@ -77,7 +78,7 @@ class Ensembling(Racing):
         chosen, best = field[:1], trials[field[0]]
         # Two votes can only agree or tie, so a majority grows by two.
         step = 2 if self.vote == "majority" and self.members > 2 else 1
-        while len(chosen) + step <= self.members and answered(best.logprobs):
+        while len(chosen) + step <= self.members and answered(best.results):
             others = combinations([e for e in trials if e not in chosen], step)
             pooled = {m: self._pooled([trials[e] for e in (*chosen, *m)]) for m in others}
             more = min(pooled, key=lambda m: round(pooled[m].loss, 9), default=None)
@@ -87,8 +88,8 @@ class Ensembling(Racing):
         return chosen, best
 
     def _pooled(self, trials: Sequence[Trial]) -> Trial:
-        rows, kept = trials[0].rows, answered(*(trial.logprobs for trial in trials))
-        parts = np.array([ballots(trial.logprobs, self.vote) for trial in trials])
+        rows, kept = trials[0].rows, answered(*(trial.results for trial in trials))
+        parts = np.array([ballots(trial.results, self.vote) for trial in trials])
         blended = parts if self.vote == "weighted" else parts.sum(axis=0, keepdims=True)
         weights, bias = fit_blend(list(blended[:, kept]), rows.targets[kept], _EVENNESS)
         weights = np.broadcast_to(weights, len(trials)) + 1e-12
@@ -97,4 +98,4 @@ class Ensembling(Racing):
         reader = members[0].verbalizer.but(calibration=calibration, readout=None)
         weights /= weights.sum()
         ensemble = Ensemble(members, tuple(weights.tolist()), self.vote, reader)
-        return Trial(ensemble, rows, reader.read(np.tensordot(weights, parts, axes=1)))
+        return LabelTrial(ensemble, rows, reader.read(np.tensordot(weights, parts, axes=1)))

@@ -137,7 +137,7 @@ class _Layer:
 
 def _merit(prompt: Prompt, search: Search) -> tuple[float, float]:
     """The metric on the selection rows, with the loss to break its many ties."""
-    logprobs = search.evaluator.logprobs(prompt, search.selection.rows)
+    logprobs = prompt.verbalizer.read(search.evaluator.scores(prompt, search.selection.rows))
     score = search.metric.score(logprobs, search.selection.targets)
     loss = float(cross_entropy(logprobs, search.selection.targets))
     return score if search.metric.higher_is_better else -score, -loss

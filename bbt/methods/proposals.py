@@ -11,7 +11,7 @@ from bbt.prompts.similarity import Inputs
 from bbt.prompts.template import Rendered
 from bbt.text import fold
 
-# A row with the word of its label.
+# A row with its answer, as a model would write it.
 Solved = tuple[dict[str, str], str]
 
 EXAMPLE_LENGTH = 300
@@ -40,13 +40,14 @@ def draw_examples(
     ranks = {}
     for i in usable:
         ranks[i] = turns[train.targets[i]] = turns.get(train.targets[i], 0) + 1
-    chosen, words = set(sorted(usable, key=ranks.__getitem__)[:count]), prompt.verbalizer.choices
-    return [(train.rows[i], words[train.targets[i]]) for i in usable if i in chosen]
+    chosen = set(sorted(usable, key=ranks.__getitem__)[:count])
+    return [(train.rows[i], prompt.reader.spell(train.answer(i))) for i in usable if i in chosen]
 
 
 def longest_examples(prompt: Prompt, train: Examples, count: int) -> list[Solved]:
     rows = sorted(train.rows, key=lambda row: -sum(map(len, row.values())))[:count]
-    return [(row, max(prompt.verbalizer.choices, key=len)) for row in rows]
+    answers = prompt.reader.choices or [solution.answers[0] for solution in train.solutions]
+    return [(row, max(answers, key=len)) for row in rows]
 
 
 def gist(text: str) -> str:
@@ -56,22 +57,24 @@ def gist(text: str) -> str:
 
 def forward(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
     """Asks for the instruction after the examples."""
-    opening = f"These inputs were each given one of the answers {_choices(prompt)}.\n\n"
+    given = "an answer" if prompt.writes else f"one of the answers {_choices(prompt)}"
+    wanted = "how an answer is made from one" if prompt.writes else "what each answer means"
+    opening = f"These inputs were each given {given}.\n\n"
     request = (
         "Write the instruction that was followed, so that someone can answer new inputs in the "
-        "same way. Say what the inputs are and what each answer means. Be brief, quote no "
+        f"same way. Say what the inputs are and {wanted}. Be brief, quote no "
         "input, and reply with the instruction alone.\nInstruction: "
     )
     return Rendered("", solved_inputs(opening, examples, f"\n\n{request}"))
 
 
-def infilled(prompt: Prompt, examples: Sequence[Solved]) -> Rendered:
+def infilled(examples: Sequence[Solved]) -> Rendered:
     """Leaves a gap where the instruction would stand, before the examples."""
     return Rendered("", ("Instruction: ",), solved_inputs("\n\n", examples, ""))
 
 
 def reworded(prompt: Prompt, instruction: str, examples: Sequence[Solved]) -> Rendered:
-    opening = f"A task has the answers {_choices(prompt)}. Here are some solved inputs.\n\n"
+    opening = f"{task_line(prompt)}Here are some solved inputs.\n\n"
     middle = "\n\nThis instruction describes the task:\n"
     request = (
         "\n\nWrite a variation of it that is at least as clear. Keep its meaning, quote no input, "
@@ -101,6 +104,10 @@ def read_instruction(reply: str, examples: Sequence[Solved], longest: int) -> st
     return text if len(re.sub(r"\W", "", text).encode()) >= _FEWEST_LETTERS else ""
 
 
+def task_line(prompt: Prompt) -> str:
+    return "" if prompt.writes else f"A task has the answers {_choices(prompt)}. "
+
+
 def _choices(prompt: Prompt) -> str:
     choices = ", ".join(prompt.verbalizer.choices)
     if len(choices) <= _LONGEST_CHOICES:
@@ -108,13 +115,16 @@ def _choices(prompt: Prompt) -> str:
     return f"{choices[:_LONGEST_CHOICES].rpartition(',')[0]}, and more"
 
 
+def shown_input(row: dict[str, str]) -> str:
+    cells = [f"{name}: {cell}" if len(row) > 1 else cell for name, cell in row.items()]
+    return "\n".join(cell[: EXAMPLE_LENGTH // len(cells)] for cell in cells)
+
+
 def solved_inputs(opening: str, examples: Sequence[Solved], closing: str) -> tuple[str, ...]:
     """The inputs take the places of a row's fields, so a short context cuts them and no more."""
     parts = [opening]
     for row, word in examples:
-        cells = [f"{name}: {cell}" if len(row) > 1 else cell for name, cell in row.items()]
-        shown = "\n".join(cell[: EXAMPLE_LENGTH // len(cells)] for cell in cells)
         parts[-1] += "Input: "
-        parts += [shown, f"\nAnswer: {word}\n\n"]
+        parts += [shown_input(row), f"\nAnswer: {word[:EXAMPLE_LENGTH]}\n\n"]
     parts[-1] = parts[-1].rstrip() + closing
     return tuple(parts)

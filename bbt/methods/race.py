@@ -1,7 +1,8 @@
 """Finds the best of many prompts by successive halving on shared rows."""
 
 import math
-from bisect import bisect_left, bisect_right
+from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,17 +13,15 @@ from pydantic import Field
 
 from bbt.arrays import Floats
 from bbt.methods.base import Method, Search
-from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
-from bbt.scoring.calibration import log_prior
-from bbt.scoring.trial import Trial, fitted, is_gain
+from bbt.scoring.examiner import Exam, Examiner
+from bbt.scoring.trial import Trial
 
 # Rows for each prompt in the first round: what a field is sized for, and the least that will do.
 _FIRST_ROWS, _FEWEST_FIRST_ROWS = 12, 4
 # Standard errors behind the leader at which a prompt is dropped whatever its rank.
 _HOPELESS = 3.0
-_CALIBRATION_ROWS = 128
 RACE_ROWS = 300
 
 
@@ -61,28 +60,29 @@ def _rounds(challengers: int) -> int:
 
 @dataclass(eq=False)
 class Entrant:
-    """`scores` are the label words' own, for the race's first rows."""
+    """`scores` are the examiner's, for the race's first rows."""
 
     prompt: Prompt
     scores: Floats
 
 
-class Race:
-    """Keeps every score, so a prompt that enters a later heat pays only for rows it has not seen.
-
-    If the first prompt is calibrated or has a readout, or with `fits`, each is judged as it would
-    be once fitted so, and the winner is fitted.
-    """
+class Race(ABC):
+    """Keeps every score, so a prompt in a later heat pays only for rows that it has not seen."""
 
     def __init__(
-        self, method: Racing, search: Search, prompt: Prompt, *, fits: bool = False
+        self,
+        method: Racing,
+        search: Search,
+        prompt: Prompt,
+        examiner: Examiner,
+        *,
+        fits: bool = False,
     ) -> None:
-        self.fits = fits or bool(prompt.verbalizer.calibration or prompt.verbalizer.readout)
+        self.fits, self.metric, self._examiner = fits, examiner.metric, examiner
         self._by, self._search, self._first = method.by, search, prompt
         # Selection rows come first, since no candidate was made from them.
         self.rows = (search.selection + search.train).first(method.rows)
-        self._labels = len(prompt.verbalizer.labels)
-        self.prior = log_prior(search.train.targets, self._labels)
+        self._columns = examiner.columns(prompt)
         self._refused = np.zeros(len(self.rows), bool)
         self._as_used = cache(self._fit)
         self.entrants: list[Entrant] = []
@@ -140,77 +140,55 @@ class Race:
         """Score these on as many rows as the queries allow. Returns how many all have seen."""
 
         def cost(depth: int) -> int:
-            return sum(max(0, depth - len(entrant.scores)) for entrant in entrants)
+            each = self._examiner.queries_a_row
+            return sum(max(0, depth - len(e.scores)) * each(e.prompt) for e in entrants)
+
+        def unscored(depth: int) -> dict[Entrant, list[int]]:
+            return {e: rows for e in entrants if (rows := self._unscored(e, depth))}
+
+        def exams(depth: int) -> list[Exam]:
+            return [(e.prompt, self.rows.take(rows)) for e, rows in unscored(depth).items()]
 
         most = len(self.rows) if most is None else min(most, len(self.rows))
-        depth = bisect_right(range(1, most + 1), max(0, queries), key=cost)
-
-        def jobs(depth: int) -> list[tuple[Prompt, Inputs]]:
-            unscored = ((e.prompt, self._inputs(self._unscored(e, depth))) for e in entrants)
-            return [(prompt, rows) for prompt, rows in unscored if rows]
-
-        def too_dear(depth: int) -> bool:
-            return bool(jobs(depth)) and not self._search.affords_scoring(jobs(depth))
-
-        if too_dear(depth):
-            depth = bisect_left(range(1, depth), True, key=too_dear)
-        wanted = {e: rows for e in entrants if (rows := self._unscored(e, depth))}
-        bought = self._search.evaluator.replies(jobs(depth))
+        most = bisect_right(range(1, most + 1), max(0, queries), key=cost)
+        depth = self._search.deepest(most, exams, self._examiner)
+        wanted, bought = unscored(depth), self._examiner.scores(exams(depth))
         for entrant in entrants:
-            gap = np.full((max(0, depth - len(entrant.scores)), self._labels), np.nan)
+            gap = np.full((max(0, depth - len(entrant.scores)), self._columns), np.nan)
             entrant.scores = np.concatenate([entrant.scores, gap])
-        for (entrant, rows), replies in zip(wanted.items(), bought, strict=True):
-            entrant.scores[rows] = replies.scores
+        for (entrant, rows), scores in zip(wanted.items(), bought, strict=True):
+            entrant.scores[rows] = scores
         for entrant in entrants:
             if entrant is self.entrants[0] or self.is_sound(entrant, depth):
                 self._refused[:depth] |= np.isnan(entrant.scores[:depth, 0])
         return depth
 
-    def logprobs(self, entrant: Entrant, depth: int) -> Floats:
-        """On those of the first rows that the service answers."""
-        return self._as_used(entrant, tuple(self._usable(depth))).logprobs
+    def used(self, entrant: Entrant, depth: int) -> Trial:
+        """As it would be used, on those of the first rows that the service answers."""
+        return self._as_used(entrant, tuple(self._usable(depth)))
 
     def trial(self, entrant: Entrant, depth: int) -> Trial:
-        rows = self._usable(depth)
-        trial, logprobs = (
-            self._as_used(entrant, tuple(rows)),
-            np.full((depth, self._labels), np.nan),
-        )
-        logprobs[rows] = trial.logprobs
-        return Trial(trial.answerer, self.rows.first(depth), logprobs)
+        """The same, with NaN for the other rows."""
+        used, results = self.used(entrant, depth), np.full((depth, self._columns), np.nan)
+        results[self._usable(depth)] = used.results
+        return replace(used, rows=self.rows.first(depth), results=results)
 
+    @abstractmethod
     def winner(self) -> Prompt:
         """Also leaves the trials and the standings for later stages."""
-        leader, first, board = self.leader, self.entrants[0], self._search.board
-        reader = self._first.verbalizer
-        wanted = len(self.rows) if reader.readout else _CALIBRATION_ROWS * self.fits
-        left = self._search.queries_left
-        depth = self.extend([leader], min(max(0, wanted - len(leader.scores)), left))
-        board.rank([e.prompt for e in self.standings if self.is_sound(e, len(e.scores))])
-        if not board.trial(self._first) and self.fits == bool(reader.calibration):
-            board.note(replace(self.trial(first, len(first.scores)), answerer=self._first))
-        # What it came with may have been fitted on more rows than the race has seen.
-        settled = reader.calibration and (reader.readout or depth < _CALIBRATION_ROWS // 2)
-        if leader is first and (settled or not self.fits):
-            return self._first
-        held, trial = board.trial(self._first), self.trial(leader, depth)
-        outgrown = reader.readout and held and len(held.rows) > depth
-        if held and outgrown and not is_gain(held, trial, self._search.metric):
-            return self._first
-        return board.note(trial).members[0]
+
+    def _rank(self) -> None:
+        sound = (e for e in self.standings if self.is_sound(e, len(e.scores)))
+        self._search.board.rank([entrant.prompt for entrant in sound])
 
     def _remembered(self, prompt: Prompt) -> Floats:
-        evaluator = self._search.evaluator
-        if not (count := evaluator.remembered(prompt, self.rows.rows)):
-            return np.empty((0, self._labels))
-        return evaluator.replies([(prompt, self.rows.rows[:count])])[0].scores
+        if not (count := self._examiner.memory.remembered(prompt, self.rows.rows)):
+            return np.empty((0, self._columns))
+        return self._examiner.scores([(prompt, self.rows.first(count))])[0]
 
     def _fit(self, entrant: Entrant, usable: tuple[int, ...]) -> Trial:
-        rows, prompt = self.rows.take(usable), entrant.prompt
-        replies = Replies.of(entrant.scores[list(usable)])
-        if usable and prompt.verbalizer.readout:
-            (replies,) = self._search.evaluator.replies([(prompt, rows.rows)])
-        return (fitted if self.fits else Trial.of)(prompt, rows, replies)
+        rows, scores = self.rows.take(usable), entrant.scores[list(usable)]
+        return self._examiner.trial(entrant.prompt, rows, scores, fits=self.fits)
 
     def _usable(self, depth: int) -> list[int]:
         return np.flatnonzero(~self._refused[:depth]).tolist()
@@ -236,25 +214,14 @@ class Race:
         return sorted(entrants, key=lambda entrant: -round(self._merit(entrant, depth), 9))
 
     def _merit(self, entrant: Entrant, depth: int) -> float:
-        metric, logprobs = self._search.metric, self.logprobs(entrant, depth)
-        score = metric.score(logprobs, self.rows.targets[self._usable(depth)])
-        score = score if metric.higher_is_better else -score
-        right = self._right(entrant, depth)
+        trial = self.used(entrant, depth)
         if self._by == "likelihood":
-            return -self.trial(entrant, depth).loss
-        # On few rows the right label's probability says more than a count. On many it says less.
-        weight = _FIRST_ROWS * 4 / len(right) if self._by == "both" else 1e-6
-        return score + weight * float(np.exp(right).mean())
-
-    def _right(self, entrant: Entrant, depth: int) -> Floats:
-        targets = self.rows.targets[self._usable(depth)]
-        return self.logprobs(entrant, depth)[np.arange(len(targets)), targets]
+            return -trial.loss
+        # On few rows a smooth score says more than a count. On many it says less.
+        weight = _FIRST_ROWS * 4 / len(trial.rows) if self._by == "both" else 1e-6
+        return trial.score(self.metric) + weight * float(trial.closeness.mean())
 
     def _is_hopeless(self, entrant: Entrant, leader: Entrant, depth: int) -> bool:
         """A paired test on right answers, since being less sure is not being worse."""
-        targets = self.rows.targets[self._usable(depth)]
-        if not len(targets):
-            return False
-        hits = [self.logprobs(e, depth).argmax(axis=1) == targets for e in (leader, entrant)]
-        losses, wins = (hits[0] & ~hits[1]).sum(), (hits[1] & ~hits[0]).sum()
-        return bool(losses - wins > _HOPELESS * math.sqrt(losses + wins))
+        gaps = self.used(leader, depth).merits - self.used(entrant, depth).merits
+        return bool(gaps.sum() > _HOPELESS * np.linalg.norm(gaps))

@@ -38,7 +38,7 @@ def by_overlap(similarity: Floats, targets: Ints, count: int) -> list[int]:
 
 
 def by_perplexity(surprise: Floats, targets: Ints, count: int, *, high: bool) -> list[int]:
-    """By the negative log-probability that the model gives each row's right answer."""
+    """By how far the model is from each row's right answer."""
     doubtful = surprise > np.quantile(surprise, 1 - _DOUBTFUL_SHARE)
     gains = np.where(doubtful, -surprise, surprise) if high else -surprise
     return _greedy(lambda _: gains, targets, count)

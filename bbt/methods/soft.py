@@ -11,14 +11,14 @@ from threadpoolctl import ThreadpoolController
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
+from bbt.methods.aims import Aim, LabelAim, TextAim
 from bbt.methods.base import Method, Search
+from bbt.methods.finals import FINAL_ROWS, final, final_queries
 from bbt.methods.strategy import SOFT_NEEDS, Strategy
 from bbt.methods.surrogate import LinearScores, Objective
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
-from bbt.scoring.calibration import centre, fit_calibration, log_prior, temper
-from bbt.scoring.losses import cross_entropy
 from bbt.scoring.trial import Trial, paired
 from bbt.service.protocol import Backend, Capability
 
@@ -46,6 +46,9 @@ class Soft(Method):
     penalty: float = Field(10.0, gt=0)
     patience: int = Field(8, ge=1)
 
+    def for_text(self) -> "Soft":
+        return _Prefix(**self.model_dump(exclude_unset=True))
+
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         facts, soft = backend.facts, prompt.soft
         if soft is None:
@@ -64,9 +67,12 @@ class Soft(Method):
         return _WORTHWHILE_GENERATIONS * self.least_queries(max(train, 32), 0)
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
-        walk = _Walk(self, prompt, search, rng)
-        first_loss, best = least_loss, _ = walk.check()
         rival = search.board.trial(search.incumbent) if search.must_gain else None
+        aim = LabelAim(prompt, search, self.sharpness)
+        return search.board.note(self._best(_Walk(self, prompt, search, aim, rng), search, rival))
+
+    def _best(self, walk: "_Walk", search: Search, rival: Trial | None) -> Trial:
+        first_loss, best = least_loss, _ = walk.check()
         last_gain = 0
         for generation in count(1):
             if generation - last_gain > self.patience or not search.affords(
@@ -85,17 +91,49 @@ class Soft(Method):
                 and 2 * least_loss - first_loss > pair[0].loss
             ):
                 break
-        return search.board.note(best)
+        return best
+
+
+class _Prefix(Soft):
+    """For free text: prefix tuning (Li and Liang 2021, arXiv:2101.00190) without gradients."""
+
+    needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS | {Capability.LIKELIHOOD}
+
+    def wanted_rows(self, queries: int) -> int:
+        # A row gives one number, and what it teaches of form and style holds for most others.
+        return super().wanted_rows(queries) // 8
+
+    def selection_rows(self, wanted_rows: int) -> int:
+        return 2 * wanted_rows
+
+    def least_queries(self, train: int, selection: int) -> int:
+        return super().least_queries(train, selection) + self.closing_queries(selection)
+
+    def worthwhile_queries(self, train: int, selection: int) -> int:
+        return _WORTHWHILE_GENERATIONS * self.least_queries(train, 0)
+
+    def closing_queries(self, selection: int) -> int:
+        # Two prompts write for the final's rows, and a judge may mark both.
+        return selection + 4 * min(FINAL_ROWS, selection)
+
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
+        likelihood, rows, given = search.board.likelihood, search.selection, search.incumbent
+        assert likelihood
+        search.held_back = final_queries(search, min(FINAL_ROWS, len(rows)))
+        holder = given.members[0].direct()
+        held = likelihood.trial(holder, rows, likelihood.scores([(holder, rows)])[0])
+        walk = _Walk(self, prompt, search, TextAim(prompt, search), rng)
+        return final(search, [held, self._best(walk, search, held if search.must_gain else None)])
 
 
 class _Walk:
     """The search's mean, the scores there, and the means to move it."""
 
     def __init__(
-        self, method: Soft, prompt: Prompt, search: Search, rng: np.random.Generator
+        self, method: Soft, prompt: Prompt, search: Search, aim: Aim, rng: np.random.Generator
     ) -> None:
         assert prompt.soft
-        self._method, self._prompt, self._start, self._search = method, prompt, prompt.soft, search
+        self._method, self._aim, self._start, self._search = method, aim, prompt.soft, search
         layers, positions, width = prompt.soft.offsets.shape
         scales = search.facts.scales[:layers]
         self._subspace = Subspace(
@@ -110,26 +148,24 @@ class _Walk:
             sigma=method.sigma,
             steered=True,
         )
-        train, labels = search.train, len(prompt.verbalizer.labels)
-        prior = log_prior(train.targets, labels)
-        self._objective = Objective(
-            train.targets, prior, method.sharpness, method.penalty / len(train)
-        )
-        self._model = LinearScores(method.dimension, len(train), labels)
+        self._objective = Objective(aim, method.penalty / len(search.train))
+        self._scores = aim.start()
+        self._model = LinearScores(method.dimension, *self._scores.shape)
         # The model's products are small, and idle BLAS threads would spin against the backend's.
         self._one_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
         self._reach = method.step
         self._mean: Floats = np.zeros(method.dimension)
-        self._scores = search.evaluator.scores(prompt, train.rows)
 
     def advance(self, generation: int) -> bool:
         """Run one generation. Returns whether the mean moved."""
         start, points = self._mean, self._strategy.ask()
         scores = self._score(points)
         with self._one_thread():
-            self._strategy.tell(points, self._objective(centre(scores), points))
+            self._strategy.tell(points, self._objective(self._aim.prepared(scores), points))
             # Differences within the generation, in which the curvature common to all cancels.
-            self._model.observe(points - points.mean(0), centre(scores - scores.mean(0)))
+            self._model.observe(
+                points - points.mean(0), self._aim.prepared(scores - scores.mean(0))
+            )
         for step in range(_STEPS):
             self._step(f"target/{generation}/{step}")
         # Where the scores are far from linear, a member can beat every step of the model's.
@@ -139,45 +175,34 @@ class _Walk:
 
     def _step(self, name: str) -> None:
         """Try the model's optimum, within reach. A miss still corrects the model along its way."""
-        here = centre(self._scores)
+        here = self._aim.prepared(self._scores)
         with self._one_thread():
             step = self._model.best_point(self._objective, self._mean, here) - self._mean
         step *= min(1.0, self._reach / max(_length(step), 1e-12))
         target = self._search.checkpoint(name, self._mean + step)[None]
         reached = self._score(target)
         with self._one_thread():
-            self._model.observe(target - self._mean, centre(reached) - here)
+            self._model.observe(target - self._mean, self._aim.prepared(reached) - here)
         growth = 2 if self._move_if_better(target, reached) else 0.5
         self._reach = min(self._method.step, max(self._method.step / 8, growth * self._reach))
 
     def _move_if_better(self, points: Floats, scores: Floats) -> bool:
-        losses = self._objective(centre(scores), points)
+        losses = self._objective(self._aim.prepared(scores), points)
         best = int(losses.argmin())
-        if losses[best] >= self._objective(centre(self._scores), self._mean):
+        if losses[best] >= self._objective(self._aim.prepared(self._scores), self._mean):
             return False
         self._model.age(min(1.0, _length(points[best] - self._mean)))
         self._mean, self._scores = points[best], scores[best]
         return True
 
     def check(self) -> tuple[float, Trial]:
-        """The selection loss and trial of the mean, calibrated on the training rows."""
-        search = self._search
-        population = Population(self._start, self._subspace, self._mean[None])
-        scores = search.evaluator.population(self._prompt, population, search.selection.rows)[0]
-        # The search has fitted the training rows, so they overstate how sure the prompt can be.
-        calibration = temper(
-            fit_calibration(self._scores, search.train.targets),
-            self._objective.log_prior,
-            scores,
-            search.selection.targets,
-        )
-        prompt = replace(self._prompt, soft=population.member(0)).reading(calibration=calibration)
-        loss = float(cross_entropy(calibration.apply(scores), search.selection.targets))
-        return loss, Trial(prompt, search.selection, prompt.verbalizer.read(scores))
+        return self._aim.check(self._population(self._mean[None]), self._scores)
 
     def _score(self, points: Floats) -> Floats:
-        population = Population(self._start, self._subspace, points)
-        return self._search.evaluator.population(self._prompt, population, self._search.train.rows)
+        return self._aim.scores(self._population(points))
+
+    def _population(self, points: Floats) -> Population:
+        return Population(self._start, self._subspace, points)
 
 
 def _length(step: Floats) -> float:

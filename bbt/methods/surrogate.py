@@ -1,12 +1,12 @@
-"""A linear model of every row's label scores, learned from the candidates already paid for."""
+"""A linear model of every row's scores, learned from the candidates already paid for."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
 
-from bbt.arrays import Floats, Ints
-from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
+from bbt.arrays import Floats
+from bbt.methods.aims import Aim
 
 # Of a candidate's change in scores, the share of variance that is not linear in z.
 _NOISE = 0.1
@@ -14,35 +14,29 @@ _NOISE = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Objective:
-    """Cross-entropy of centred scores, which are softened, plus a penalty on z."""
+    """An aim's loss of prepared scores, plus a penalty on z."""
 
-    targets: Ints
-    log_prior: Floats
-    sharpness: float
+    aim: Aim
     penalty: float
 
-    def logits(self, centred: Floats) -> Floats:
-        return self.sharpness * centred + self.log_prior
-
-    def __call__(self, centred: Floats, points: Floats) -> Floats:
-        loss = cross_entropy(self.logits(centred), self.targets)
-        total: Floats = loss + self.penalty * (points**2).mean(axis=-1) / 2
+    def __call__(self, prepared: Floats, points: Floats) -> Floats:
+        total: Floats = self.aim.loss(prepared) + self.penalty * (points**2).mean(axis=-1) / 2
         return total
 
 
 class LinearScores:
     """Tracks the slope of all scores in z with a Kalman filter.
 
-    All rows and labels were measured at the same points, so they share one covariance.
+    All rows and columns were measured at the same points, so they share one covariance.
     """
 
-    def __init__(self, dimension: int, rows: int, labels: int) -> None:
-        self._shape = rows, labels
-        self._slopes = np.zeros((dimension, rows * labels))
+    def __init__(self, dimension: int, rows: int, columns: int) -> None:
+        self._shape = rows, columns
+        self._slopes = np.zeros((dimension, rows * columns))
         self._covariance = np.eye(dimension)
 
     def observe(self, steps: Floats, changes: Floats) -> None:
-        """Steps in z, (n, dimension), changed the scores by (n, rows, labels)."""
+        """Steps in z, (n, dimension), changed the scores by (n, rows, columns)."""
         spread = self._covariance @ steps.T
         noise = _NOISE * np.diag((steps**2).sum(axis=1) + 1e-12)
         gain = np.linalg.solve(steps @ spread + noise, spread.T).T
@@ -53,13 +47,12 @@ class LinearScores:
         """Trust old slopes less, after a move away from where they were measured."""
         self._covariance += share * (np.eye(len(self._covariance)) - self._covariance)
 
-    def best_point(self, objective: Objective, point: Floats, centred: Floats) -> Floats:
+    def best_point(self, objective: Objective, point: Floats, prepared: Floats) -> Floats:
         """Minimise the objective under the model, given the true scores at `point`."""
 
         def value(z: Floats) -> tuple[float, Floats]:
-            scores = centred + ((z - point) @ self._slopes).reshape(self._shape)
-            slope = cross_entropy_gradient(objective.logits(scores), objective.targets)
-            gradient = objective.sharpness * self._slopes @ slope.ravel()
+            scores = prepared + ((z - point) @ self._slopes).reshape(self._shape)
+            gradient = self._slopes @ objective.aim.gradient(scores).ravel()
             return float(objective(scores, z)), gradient + objective.penalty * z / len(z)
 
         options = {"maxiter": 100, "gtol": 1e-8}

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -11,10 +11,11 @@ from bbt.data.examples import Examples
 from bbt.errors import InputError
 from bbt.lists import by_turns
 from bbt.methods import phrases
-from bbt.methods.bank import around, bank
+from bbt.methods.bank import around, bank, frames
 from bbt.methods.base import Search
+from bbt.methods.finals import open_race
 from bbt.methods.proposals import draw_examples, longest_examples
-from bbt.methods.race import Race, Racing, field_size, least_queries
+from bbt.methods.race import Racing, field_size, least_queries
 from bbt.methods.variants import variants
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
@@ -40,6 +41,10 @@ class Templates(Racing):
     @classmethod
     def _take_one(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
+
+    def for_text(self) -> Self:
+        # A written phrase leads up to a label, and would not suit a sentence.
+        return self.model_copy(update={"written": 0})
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         masked = Capability.MASK_FILLING in backend.facts.capabilities
@@ -77,9 +82,9 @@ class Templates(Racing):
         return GenerateRequest((text,), phrases.ROOM), phrases.TRIES * self.written
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
-        race, own = Race(self, search, prompt), len(self.templates)
+        race, own = open_race(self, search, prompt), len(self.templates)
         # A fit needs about two rows of each label before it can tell prompts apart.
-        first = max(_FIRST_ROWS, 2 * len(prompt.verbalizer.labels) * race.fits)
+        first = max(_FIRST_ROWS, 2 * len(prompt.reader.choices) * race.fits)
         size = field_size(search.queries_left, self.candidates + own, first) - own
         size = min(self.candidates, max(size, _FEWEST_CANDIDATES))
         written = self._written(prompt, search, min(self.written, size // 3), rng)
@@ -119,6 +124,8 @@ def general(prompt: Prompt, search: Search) -> list[Prompt]:
         own = [t for t in own if t.ends_in_slot and t.parts[:-1] != prompt.template.parts[:-1]]
     varied = [replace(prompt, template=t) for t in dict.fromkeys(own) if t != prompt.template]
     stock = bank(prompt.template, search.train.rows, masked=masked, writes=writes)
+    if prompt.writes:
+        stock = frames(prompt.columns, masked=not writes)
     banked = [_reframed(prompt, template, search) for template in stock]
     field: list[Prompt] = []
     for candidate in by_turns(banked[::3], varied, banked[1::3], banked[2::3]):

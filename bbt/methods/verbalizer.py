@@ -11,15 +11,15 @@ from pydantic import Field
 from bbt.data.examples import Examples
 from bbt.methods.base import Search
 from bbt.methods.calibrate import BLANK_ROWS, FEW_ROWS, Calibrate
+from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Race, Racing
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.readout import Readout
-from bbt.scoring.evaluator import request_for
-from bbt.scoring.trial import Trial, fitted, is_gain
+from bbt.scoring.requests import scoring, usage_of
+from bbt.scoring.trial import LabelTrial, Trial, fitted, is_gain
 from bbt.scoring.words import MOST_WORDS
-from bbt.service.gateway import estimate
 from bbt.service.protocol import Backend
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Verbalize(Racing):
         return rows * self._calls + min(rows, _SAMPLE_ROWS) + BLANK_ROWS * (rows < FEW_ROWS)
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
-        race = Race(self, search, prompt)
+        race = LabelRace(self, search, prompt)
         if self.readout and not search.incumbent.members[0].verbalizer.readout:
             bare = _without_words(prompt, search)
             if bare and (trial := self._if_words_add_little(race, bare, search)):
@@ -75,16 +75,16 @@ class Verbalize(Racing):
             return search.incumbent
         if not self.readout:
             return self._with_words(prompt, rows, search)
-        worded = prompt.verbalizer.is_worded and not request_for(prompt, ()).top_only
+        worded = prompt.verbalizer.is_worded and not scoring(prompt, ()).top_only
         if worded and len(race.rows) < FEW_ROWS:
             calibrated = Calibrate().fit(prompt.by_words(), rows, search, rng, replies.scores)
-            return search.board.note(Trial.of(calibrated, rows, replies))
+            return search.board.note(LabelTrial.of(calibrated, rows, replies))
         return search.board.note(race.trial(race.leader, len(rows)))
 
     def _if_words_add_little(self, scored: Race, bare: Prompt, search: Search) -> Trial | None:
         """The trial of a readout on the list alone, unless on a sample the words do better."""
         rows, replies = _read(scored, search, min(_SAMPLE_ROWS, search.queries_left // 2))
-        race = Race(self, search, bare)
+        race = LabelRace(self, search, bare)
         if not (depth := race.extend([race.leader], search.queries_left)):
             return None
         trial = race.trial(race.leader, depth)
@@ -101,7 +101,7 @@ class Verbalize(Racing):
         (replies,) = search.evaluator.replies([(prompt, half.rows)])
         readout = fitted(prompt, half, replies).answerer.verbalizer.readout
         found = tuple(own[: self.words] for own in readout.cues) if readout else ()
-        race = Race(self, search, plain, fits=True)
+        race = LabelRace(self, search, plain, fits=True)
         if not (found and all(found)):
             log.warning("The replies list no word for some label, so the label words stay.")
             return race.winner()
@@ -117,14 +117,14 @@ class Verbalize(Racing):
 
 def _without_words(prompt: Prompt, search: Search) -> Prompt | None:
     """The prompt with its label words unscored, if they are dear."""
-    top, row = request_for(prompt, ()).top, dict.fromkeys(prompt.columns, _USUAL_ROW)
+    top, row = scoring(prompt, ()).top, dict.fromkeys(prompt.columns, _USUAL_ROW)
     if not top:
         return None
     bare, backend = (
         prompt.reading(readout=Readout(top=top, words=None)),
         search.board.gateway.backend,
     )
-    tokens = [estimate(backend, request_for(form, [row])).input_tokens for form in (prompt, bare)]
+    tokens = [usage_of(backend, form, [row]).input_tokens for form in (prompt, bare)]
     return bare if tokens[0] >= _DEAR * tokens[1] else None
 
 
@@ -135,5 +135,5 @@ def _read(race: Race, search: Search, queries: int) -> tuple[Examples, Replies |
         return rows, None
     (replies,), given = search.evaluator.replies([(prompt, rows.rows)]), search.incumbent
     if isinstance(given, Prompt) and not given.verbalizer.readout:
-        search.board.note(Trial.of(given, rows, replies))
+        search.board.note(LabelTrial.of(given, rows, replies))
     return rows, replies

@@ -17,7 +17,8 @@ Order = Literal["given", "similar_last", "similar_first"]
 @dataclass(frozen=True)
 class Demo:
     row: dict[str, str]
-    label: int  # its place among the verbalizer's labels
+    answer: int | str  # a label's place among the verbalizer's, or free text
+    thought: str = ""  # shown by a prompt that reasons
 
 
 @dataclass(frozen=True)

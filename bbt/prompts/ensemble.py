@@ -1,8 +1,8 @@
 """Several prompts that answer together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 
@@ -26,8 +26,15 @@ class Ensemble:
     verbalizer: Verbalizer
 
     @property
+    def reader(self) -> Verbalizer:
+        return self.verbalizer
+
+    @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for member in self.members for name in member.columns))
+
+    def reading(self, **changes: Any) -> "Ensemble":
+        return replace(self, verbalizer=self.verbalizer.but(**changes))
 
     def pool(self, scores: Sequence[Floats]) -> Floats:
         """From each member's uncalibrated label scores."""

@@ -10,13 +10,16 @@ from pydantic import Field, JsonValue, NonNegativeFloat, model_validator
 from bbt.errors import InputError
 from bbt.prompts.demos import Demos
 from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote
+from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.reasoning import Reasoning
 from bbt.prompts.soft import Placement, SoftPrompt
 from bbt.prompts.template import Template
-from bbt.prompts.verbalizer import Verbalizer
+from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.storage import Document, Record, digest, read_document, write_document, write_whole
 
 PROMPT_FILE = "prompt.json"
+_MODELS = {"model", "judge"}
 
 
 class ModelName(Record):
@@ -36,6 +39,8 @@ class Origin(Record):
     model: ModelName
     label: str
     metric: str
+    judge: ModelName | None = None
+    rubric: str = ""
 
 
 class _SoftEntry(Record):
@@ -47,24 +52,40 @@ class _SoftEntry(Record):
 class _PromptEntry(Record):
     instruction: str
     template: str
-    verbalizer: Verbalizer
+    verbalizer: Verbalizer | None = None
+    parser: Parser | None = None
     soft: _SoftEntry | None
     demos: Demos | None = None
+    reasoning: Reasoning | None = None
+
+    @property
+    def reader(self) -> Verbalizer | Parser:
+        reader = self.verbalizer or self.parser
+        if reader is None or (self.verbalizer and self.parser):
+            raise ValueError("a prompt needs either a verbalizer or a parser")
+        return reader
+
+    @property
+    def labels(self) -> tuple[Label, ...]:
+        return self.reader.labels if isinstance(self.reader, Verbalizer) else ()
 
     @model_validator(mode="after")
     def _check_readout(self) -> Self:
-        readout = self.verbalizer.readout
+        readout = self.verbalizer and self.verbalizer.readout
+        if readout and self.reasoning:
+            raise ValueError("a prompt that reasons takes no readout")
         if readout and not (readout.words or (readout.top and readout.tokens)):
             raise ValueError("the readout has no weights")
         return self
 
     @model_validator(mode="after")
     def _check_demos(self) -> Self:
-        columns, labels = set(Template(self.template).columns), len(self.verbalizer.labels)
+        columns, labels = set(Template(self.template).columns), range(len(self.labels))
         if self.demos and not 0 < self.demos.count <= len(self.demos.examples):
             raise ValueError("demos.count must be from 1 to the number of examples")
         for demo in self.demos.examples if self.demos else ():
-            if set(demo.row) != columns or not 0 <= demo.label < labels:
+            fits = demo.answer in labels if labels else isinstance(demo.answer, str)
+            if set(demo.row) != columns or not fits:
                 raise ValueError("a demonstration does not fit the template or the labels")
         return self
 
@@ -89,8 +110,7 @@ class _PromptFile(_PromptEntry, Origin, Document):
     def _check_members(self) -> Self:
         if self.ensemble and len(self.ensemble.weights) != len(self.members):
             raise ValueError("an ensemble needs one weight for each member")
-        readers = [(self.ensemble or self).verbalizer, *(one.verbalizer for one in self.members)]
-        if any(reader.labels != self.verbalizer.labels for reader in readers):
+        if self.ensemble and any(m.labels != self.ensemble.verbalizer.labels for m in self.members):
             raise ValueError("the members of an ensemble must have the same labels")
         return self
 
@@ -113,9 +133,11 @@ def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[st
         return _PromptEntry(
             instruction=prompt.instruction,
             template=prompt.template.text,
-            verbalizer=prompt.verbalizer,
+            verbalizer=None if prompt.writes else prompt.verbalizer,
+            parser=prompt.parser if prompt.writes else None,
             soft=soft,
             demos=prompt.demos,
+            reasoning=prompt.reasoning,
         )
 
     first, *others = map(entry, answerer.members)
@@ -131,7 +153,7 @@ def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[st
 
 
 def prompt_digest(answerer: Answerer, origin: Origin) -> str:
-    return digest(_serialise(answerer, origin)[0].model_dump(mode="json", exclude={"model"}))
+    return digest(_serialise(answerer, origin)[0].model_dump(mode="json", exclude=_MODELS))
 
 
 def save_prompt(folder: Path, answerer: Answerer, origin: Origin) -> None:
@@ -155,7 +177,7 @@ def load_prompt(path: Path) -> tuple[Answerer, Origin]:
             )
     content = read_document(path, _PromptFile)
     members = tuple(_load_member(path.parent, entry) for entry in content.members)
-    origin = Origin(model=content.model, label=content.label, metric=content.metric)
+    origin = Origin(**{name: getattr(content, name) for name in Origin.model_fields})
     if pooling := content.ensemble:
         return Ensemble(members, pooling.weights, pooling.vote, pooling.verbalizer), origin
     return members[0], origin
@@ -163,7 +185,8 @@ def load_prompt(path: Path) -> tuple[Answerer, Origin]:
 
 def _load_member(folder: Path, entry: _PromptEntry) -> Prompt:
     soft = _load_soft(folder, entry.soft) if entry.soft else None
-    return Prompt(Template(entry.template), entry.verbalizer, entry.instruction, soft, entry.demos)
+    template = Template(entry.template)
+    return Prompt(template, entry.reader, entry.instruction, soft, entry.demos, entry.reasoning)
 
 
 def _load_soft(folder: Path, entry: _SoftEntry) -> SoftPrompt:

@@ -62,6 +62,18 @@ def find_answer(reply: str, answers: tuple[str, ...]) -> Mention | None:
     return stated[0] if len({m.answer for m in stated}) == 1 else None
 
 
+def without_thought(reply: str) -> str:
+    thought = _THOUGHT.match(reply)
+    return reply[thought.end() :] if thought else reply
+
+
+def before_stop(reply: str, stops: tuple[str, ...]) -> tuple[str, bool]:
+    """The reply up to the first stop that follows some text, and whether there is one."""
+    start = len(reply) - len(reply.lstrip()) + 1
+    ends = [at for stop in stops if (at := reply.find(stop, start)) >= 0]
+    return reply[: min(ends, default=len(reply))], bool(ends)
+
+
 def text_scores(reply: str, answers: tuple[str, ...]) -> Floats:
     """Log-probabilities of the answers. They are all equal when the reply gives none."""
     scores = np.full(len(answers), np.log(_DOUBT / len(answers)))

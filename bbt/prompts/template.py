@@ -20,7 +20,8 @@ class Rendered:
 
     `before` and `after` lie either side of the answer. In both, the template's own text (even
     places) alternates with the row's (odd places), so that a backend can cut the row alone.
-    `shown` holds the demonstrations, each with its answer.
+    `shown` holds the demonstrations, each with its answer. `expected` is never shown: it holds the
+    right answers where their likelihood is asked for.
     """
 
     instruction: str
@@ -29,6 +30,7 @@ class Rendered:
     shown: tuple[tuple["Rendered", str], ...] = ()
     inline: bool = False
     shown_varies: bool = False  # from row to row, so that caching it would be wasted
+    expected: tuple[str, ...] = ()
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -42,7 +44,19 @@ class Rendered:
     @property
     def characters(self) -> int:
         shown = sum(example.characters + len(answer) for example, answer in self.shown)
-        return len(self.instruction) + sum(map(len, self.before + self.after)) + shown
+        own = (self.instruction, *self.before, *self.after, *self.expected)
+        return sum(map(len, own)) + shown
+
+    @property
+    def lead(self) -> str:
+        """The unfinished sentence before the answer: "It was " in "{text} It was {answer}"."""
+        return self.before[-1][_reply_start(self.before[-1]) :]
+
+    @property
+    def next_row(self) -> tuple[str, ...]:
+        """How a further row would begin, if the template opens with words of its own."""
+        opening = self.before[0].strip().partition("\n")[0]
+        return (f"\n{opening}",) if opening else ()
 
     @property
     def longest_field(self) -> int:
@@ -77,8 +91,7 @@ class Rendered:
     def chat(self, *, prefill: bool = True) -> tuple[list[dict[str, str]], str]:
         """The messages, and the words that begin the reply.
 
-        The reply begins with the template's unfinished last sentence: "It was " in
-        "{text} It was {answer}". Without `prefill`, those words end the question instead.
+        Without `prefill`, the `lead` ends the question instead.
         """
         system = self.preamble() if self.inline else self.instruction
         messages = [{"role": "system", "content": system}] if system else []
@@ -90,9 +103,8 @@ class Rendered:
         return [*messages, {"role": "user", "content": question}], lead
 
     def _turn(self, prefill: bool) -> tuple[str, str]:
-        lead = self.before[-1]
-        start = _reply_start(lead) if prefill else len(lead)
-        return ("".join(self.before[:-1]) + lead[:start]).rstrip(), lead[start:].lstrip()
+        lead = self.lead if prefill else ""
+        return "".join(self.before).removesuffix(lead).rstrip(), lead.lstrip()
 
     def _solved(self) -> list[str]:
         return ["".join((*text.before, answer, *text.after)) for text, answer in self.shown]

@@ -69,6 +69,10 @@ class Verbalizer(Record):
         """One word for each label, to tell a model what it may answer."""
         return tuple(words[0] for words in self.words)
 
+    def spell(self, answer: int | str) -> str:
+        """A label, given by its place, as a demonstration shows it."""
+        return self.words[int(answer)][0]
+
     @property
     def is_worded(self) -> bool:
         """Whether its words can mean anything to a model, as `0` and `1` do not."""

@@ -1,13 +1,19 @@
 """Which methods a run may chain, given its options and what its models can do."""
 
+from collections.abc import Iterable, Iterator, Sequence
+
 from bbt.errors import InputError
-from bbt.methods import make_method
+from bbt.methods import METHODS, make_method
+from bbt.methods.base import Method
 from bbt.methods.race import RACE_ROWS
-from bbt.runs.models import Models
+from bbt.runs.models import Models, check_answers
 from bbt.runs.options import Options
-from bbt.service.protocol import Capability
+from bbt.runs.task import Task
+from bbt.scoring.text_metrics import TextMetric
+from bbt.service.protocol import Capability, Facts
 
 Chain = tuple[str, ...]
+_SCORES = {Capability.CHOSEN_TOKENS, Capability.LIKELIHOOD}
 
 
 def check_methods(options: Options) -> None:
@@ -15,8 +21,26 @@ def check_methods(options: Options) -> None:
     named = () if options.method in (("auto",), ("none",)) else options.method
     for name in (*named, *options.settings):
         make_method(name, options.settings)
-    if "ensemble" in named[:-1]:
-        raise InputError("ensemble must end a chain, since a later method would undo it.")
+    for name in named[:-1]:
+        if METHODS[name].ends_chain:
+            raise InputError(f"{name} must end a chain, since a later method would undo it.")
+
+
+def methods_for(task: Task, options: Options) -> dict[str, Method]:
+    """Those that work on this kind of task, with the user's settings."""
+    made = {name: make_method(name, options.settings) for name in METHODS}
+    suited = {name: method.for_text() if task.writes else method for name, method in made.items()}
+    return {name: method for name, method in suited.items() if method}
+
+
+def verdict_queries(task: Task, methods: Iterable[Method]) -> int:
+    """The most for one held-out row: the baseline's, the winner's, and a judge's for both."""
+    width = max((method.queries_a_row for method in methods), default=0)
+    return 1 + width + (task.metric_name == "judge") * (1 + bool(width))
+
+
+def uses_likelihood(task: Task, options: Options, facts: Facts) -> bool:
+    return task.writes and options.scoring != "text" and Capability.LIKELIHOOD in facts.capabilities
 
 
 def may_propose(options: Options) -> bool:
@@ -26,20 +50,33 @@ def may_propose(options: Options) -> bool:
     return any(method.needs_proposer or method.uses_proposer for method in methods)
 
 
-def allowed_chains(options: Options, models: Models, rows: int) -> list[Chain]:
-    """Best first, given how many rows a search may use."""
-    facts = models.model.facts
-    probabilities = facts.gives_probabilities and options.scoring != "text"
-    if not probabilities and (options.scoring == "logprobs" or options.metric == "log_loss"):
+def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
+    """Best first."""
+    facts, methods = models.model.facts, methods_for(task, options)
+    check_answers(facts, task.baseline)
+    given = (
+        Capability.LIKELIHOOD in facts.capabilities if task.writes else facts.gives_probabilities
+    )
+    probabilities = given and options.scoring != "text"
+    if not probabilities and (options.scoring == "logprobs" or task.metric_name == "log_loss"):
         asked = "--scoring logprobs" if options.scoring == "logprobs" else "--metric log_loss"
         cause = f"{facts.name} gives none" if options.scoring != "text" else "text has none"
-        raise InputError(f"{asked} needs log-probabilities, and {cause}.")
-    offered = set(facts.capabilities) - (set() if probabilities else {Capability.CHOSEN_TOKENS})
+        raise InputError(
+            f"{asked} needs log-probabilities, and {cause}{' for free text' * task.writes}."
+        )
+    offered = set(facts.capabilities) - (set() if probabilities else _SCORES)
     if options.method == ("auto",):
-        return _automatic(options, models, offered, rows, probabilities=probabilities)
+        suited = {name for name, method in methods.items() if method.needs <= offered}
+        suited -= set() if models.writer else {"ape", "reflect"}
+        if isinstance(task.metric, TextMetric):
+            return _for_text(suited - ({"soft"} if task.metric.lenient else set()), offered)
+        return _for_labels(task, options, facts, suited, probabilities=probabilities)
     chain = () if options.method == ("none",) else options.method
     for name in chain:
-        method = make_method(name, options.settings)
+        if not (method := methods.get(name)):
+            raise InputError(
+                f"The method {name} is for labels. For free text, choose from {', '.join(methods)}."
+            )
         if lacking := method.needs - offered:
             source = "--scoring text" if lacking <= set(facts.capabilities) else facts.name
             raise InputError(
@@ -57,33 +94,49 @@ def allowed_chains(options: Options, models: Models, rows: int) -> list[Chain]:
     return [chain]
 
 
-def _automatic(
-    options: Options, models: Models, offered: set[Capability], rows: int, *, probabilities: bool
-) -> list[Chain]:
+def _for_text(suited: set[str], offered: set[Capability]) -> list[Chain]:
+    # Demonstrations go first, so that the others are raced on answers of the right form.
+    order = ("demos", "templates", "ape", "reflect", "soft", "reason")
+    # A model that only fills masks has more use for a template.
+    last = ("templates", "demos") if Capability.GENERATION in offered else ("demos", "templates")
+    dropped = ("soft", "reason", "reflect", last[0], "ape", last[1])
+    chains = (tuple(names) for names in _shrinking([n for n in order if n in suited], dropped))
+    return [chain for chain in dict.fromkeys(chains) if chain]
+
+
+def _shrinking(names: list[str], dropped: Sequence[str]) -> Iterator[list[str]]:
     """Every stage that suits the model, then without the one that a small budget misses least."""
-    follows = Capability.MASK_FILLING not in offered or Capability.GENERATION in offered
+    for count in range(len(dropped) + 1):
+        yield [name for name in names if name not in dropped[:count]]
+
+
+def _for_labels(
+    task: Task, options: Options, facts: Facts, suited: set[str], *, probabilities: bool
+) -> list[Chain]:
+    offered, rows = facts.capabilities, len(task.split.train + task.split.selection)
     suits = {
         # The reading goes first, so that candidates are raced as they will be used.
         "verbalizer": probabilities,
         "templates": Capability.LABEL_PROBABILITIES not in offered,
-        "ape": bool(models.writer),
-        "demos": follows,
+        "ape": True,
+        "reflect": True,
+        "demos": Capability.MASK_FILLING not in offered or Capability.GENERATION in offered,
         "ensemble": options.scoring != "text",
-        "soft": make_method("soft", options.settings).needs <= offered,
+        "soft": True,
+        "reason": True,
     }
-    names = [name for name, suited in suits.items() if suited]
-    chains = []
-    for dropped in ("soft", "ensemble", "templates", "demos", "ape", ""):
-        searches = [name for name in names if name not in ("verbalizer", "ensemble", "soft")]
-        last = [name for name in names if name in ("ensemble", "soft")]
+    chains, closing = [], ("ensemble", "soft", "reason")
+    dropped = ("soft", "reason", "reflect", "ensemble", "templates", "demos", "ape")
+    for names in _shrinking([name for name in suits if suits[name] and name in suited], dropped):
+        searches = [name for name in names if name not in ("verbalizer", *closing)]
+        last = [name for name in names if name in closing]
         # A race sees only some rows, and its winner can then learn from the rest.
         again = bool(searches) and (rows > RACE_ROWS or "ensemble" not in last)
         reading = ["verbalizer"] * probabilities
         chains.append((*reading, *searches, *reading * again, *last))
-        names = [name for name in names if name != dropped]
     # A service may yet turn out to give text alone, and the least budget must hold then too.
-    facts = models.model.facts
-    listed_only = Capability.TOP_TOKENS in offered and Capability.CHOSEN_TOKENS not in offered
+    chosen = probabilities and Capability.CHOSEN_TOKENS in offered
+    listed_only = Capability.TOP_TOKENS in offered and not chosen
     if listed_only and facts.endpoint and facts.findings is None:
         chains = [chain for chain in chains if set(chain) != {"verbalizer"}]
     elif probabilities:

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from bbt.methods import make_method
+from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.file import ModelName, Origin, prompt_digest, save_prompt
+from bbt.runs.chains import methods_for, uses_likelihood, verdict_queries
 from bbt.runs.folder import RESULT_FILE, Manifest, RunFolder
 from bbt.runs.judge import Judgement, judge
 from bbt.runs.models import Models
@@ -19,15 +20,18 @@ from bbt.runs.result import (
     Scored,
     Seconds,
     StageResult,
+    labels_of,
     scoring_of,
 )
 from bbt.runs.stages import Stages
 from bbt.runs.task import Task
-from bbt.scoring.evaluator import Evaluator, request_for
-from bbt.scoring.metrics import find_metric
-from bbt.service.budget import Usage
-from bbt.service.gateway import Gateway, estimate, open_gateway
+from bbt.scoring.referee import Referee
+from bbt.scoring.requests import usage_of
+from bbt.scoring.text_examiners import LikelihoodExaminer, open_examiner
+from bbt.service.budget import Role, Usage
+from bbt.service.gateway import Gateway, open_gateway
 from bbt.service.ledger import CapReached, Ledger
+from bbt.service.protocol import Facts
 from bbt.storage import digest, write_document
 
 log = logging.getLogger(__name__)
@@ -40,19 +44,27 @@ class Execution:
 
     def __init__(self, folder: RunFolder, manifest: Manifest, task: Task, options: Options) -> None:
         self._folder, self._manifest, self._task, self._options = folder, manifest, task, options
-        self._metric = find_metric(options.metric)
-        model = ModelName(**manifest.facts.model_dump(include=set(ModelName.model_fields)))
-        self._origin = Origin(model=model, label=task.label, metric=options.metric)
+        self._origin = Origin(
+            model=_named(manifest.facts),
+            label=task.label,
+            metric=task.metric_name,
+            judge=manifest.judge and _named(manifest.judge),
+            rubric=options.rubric,
+        )
         self._stage = ""
 
     def run(
         self, models: Models, ledger: Ledger, on_progress: Callable[[Progress], None] | None
     ) -> Result:
-        plan = self._manifest.plan
-        widths = (make_method(name, self._options.settings).queries_a_row for name in plan.chain)
-        total = sum(s.queries for s in plan.stages)
-        total += plan.holdout_rows * (1 + max(widths, default=0))
+        plan, methods = self._manifest.plan, methods_for(self._task, self._options)
+        total = sum(stage.queries for stage in plan.stages)
+        total += plan.holdout_rows * verdict_queries(
+            self._task, map(methods.__getitem__, plan.chain)
+        )
         probed = ledger.asked.queries
+
+        def on_stage(stage: str) -> None:
+            self._stage = stage
 
         def on_queries(queries: int) -> None:
             if on_progress:
@@ -64,28 +76,33 @@ class Execution:
             )
             for role, backend in models.by_role.items()
         }
-        gateway = gateways["model"]
+        gateway, board = gateways["model"], self._board(gateways)
         writer = gateways[models.writer] if models.writer else None
-        stages = Stages(self._manifest, self._task, self._options, gateway, writer)
+        stages = Stages(self._manifest, self._task, self._options, board, writer)
         ledger.start_search()
         try:
-            winner = stages.run(self._enter)
-            result = self._result(winner, self._judge(winner, gateway), stages.results, gateway)
+            winner = stages.run(on_stage)
+            judged = self._judge(winner, board)
+            kept = self._task.baseline if judged.difference.verdict == "worse" else winner
+            result = self._result(winner, kept, judged, stages.results, board)
         except CapReached:
             self._record(lost=ledger.lost)
             raise
         prints = tuple(sorted({fingerprint for _, fingerprint in gateway.served} - {""}))
         model = self._origin.model.model_copy(update={"fingerprints": prints})
-        kept = self._task.baseline if result.verdict == "worse" else winner
         save_prompt(self._folder.path, kept, self._origin.model_copy(update={"model": model}))
         write_document(self._folder.path / RESULT_FILE, result)
         self._record(lost=ledger.lost, finished=True)
         return result
 
-    def _enter(self, stage: str) -> None:
-        self._stage = stage
+    def _board(self, gateways: dict[Role, Gateway]) -> Board:
+        gateway, task, options = gateways["model"], self._task, self._options
+        referee = Referee(gateways["judge"], options.rubric) if "judge" in gateways else None
+        likely = uses_likelihood(task, options, gateway.backend.facts)
+        examiner = open_examiner(gateway, task.metric, referee)
+        return Board(gateway, examiner, LikelihoodExaminer(gateway) if likely else None)
 
-    def _judge(self, winner: Answerer, gateway: Gateway) -> Judgement:
+    def _judge(self, winner: Answerer, board: Board) -> Judgement:
         rows = list(self._manifest.split.holdout[: self._manifest.plan.holdout_rows])
         if not rows:
             return Judgement()
@@ -97,29 +114,35 @@ class Execution:
                 self._record(looks=(*self._manifest.looks, name))
             return len(self._manifest.looks)
 
-        return judge(self._task, rows, winner, Evaluator(gateway), self._metric, count_look)
+        return judge(self._task, rows, winner, board.examiner, count_look)
 
     def _result(
-        self, winner: Answerer, judged: Judgement, done: list[StageResult], gateway: Gateway
+        self,
+        winner: Answerer,
+        kept: Answerer,
+        judged: Judgement,
+        done: list[StageResult],
+        board: Board,
     ) -> Result:
-        manifest, stages = self._manifest, self._manifest.plan.stages
+        manifest, stages, gateway = self._manifest, self._manifest.plan.stages, board.gateway
         if gateway.cut:
             log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
         if gateway.refused:
             log.warning("The service refused %d rows, which were left out.", len(gateway.refused))
-        kept = self._task.baseline if judged.difference.verdict == "worse" else winner
         rows = self._task.examples.take(manifest.split.train[:_SIZED_ROWS]).rows
-        usages = (estimate(gateway.backend, request_for(member, rows)) for member in kept.members)
+        usages = (usage_of(gateway.backend, member, rows) for member in kept.members)
         usage = manifest.caps.priced("model", sum(usages, Usage()))
         return Result(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
-            scoring=scoring_of(manifest.facts, winner),
+            task="generate" if self._task.writes else "classify",
+            scoring="logprobs" if board.likelihood else scoring_of(manifest.facts, winner),
             proposer=manifest.proposer and manifest.proposer.name,
-            metric=self._options.metric,
+            judge=manifest.judge and manifest.judge.name,
+            metric=self._task.metric_name,
             methods=tuple(stage.method for stage in done if stage.outcome != "skipped"),
             stages=tuple(done),
-            labels=winner.verbalizer.labels,
+            labels=labels_of(winner),
             verdict=judged.difference.verdict,
             baseline=Scored.of(self._task.baseline, judged.scores[0], judged.unread[0]),
             best=Scored.of(winner, judged.scores[1], judged.unread[1]),
@@ -140,3 +163,7 @@ class Execution:
     def _record(self, **changes: object) -> None:
         self._manifest = self._manifest.model_copy(update=changes)
         self._folder.write(self._manifest)
+
+
+def _named(facts: Facts) -> ModelName:
+    return ModelName(**facts.model_dump(include=set(ModelName.model_fields)))

@@ -12,13 +12,14 @@ from bbt.data.split import Split
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.file import PROMPT_FILE
 from bbt.runs.plan import Plan
-from bbt.service.budget import Caps, Usage
+from bbt.service.budget import Caps, Role, Usage
 from bbt.service.protocol import Facts
 from bbt.storage import Document, read_document, write_document
 
 MANIFEST_FILE = "run.json"
 JOURNAL_FILE = "journal.sqlite"
 RESULT_FILE = "result.json"
+METRIC_CODE = "metric's code"
 
 
 class Manifest(Document):
@@ -27,6 +28,7 @@ class Manifest(Document):
     inputs: dict[str, str]  # digests of what must not change, by the name that a user knows
     facts: Facts
     proposer: Facts | None = None  # when it is another model
+    judge: Facts | None = None
     caps: Caps
     plan: Plan
     split: Split
@@ -36,7 +38,16 @@ class Manifest(Document):
 
     @property
     def unprobed(self) -> bool:
-        return any(f and f.endpoint and f.findings is None for f in (self.facts, self.proposer))
+        return any(facts.endpoint and facts.findings is None for facts in self.by_role.values())
+
+    @property
+    def by_role(self) -> dict[Role, Facts]:
+        named: dict[Role, Facts | None] = {
+            "model": self.facts,
+            "proposer": self.proposer,
+            "judge": self.judge,
+        }
+        return {role: facts for role, facts in named.items() if facts}
 
 
 class RunFolder:
@@ -56,9 +67,9 @@ class RunFolder:
                     )
             return None
         manifest = read_document(self.path / MANIFEST_FILE, Manifest)
-        if changed := [
-            name for name, value in inputs.items() if manifest.inputs.get(name) != value
-        ]:
+        # A metric that stopped a run may be mended, and the run then keeps its replies.
+        fixed = (name for name in inputs if manifest.finished or name != METRIC_CODE)
+        if changed := [name for name in fixed if manifest.inputs.get(name) != inputs[name]]:
             raise InputError(
                 f"{self.path} holds a run that differs in its {', '.join(changed)}. It is "
                 "untouched. Use a new --out."

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bbt.arrays import Floats
+from bbt.data.examples import Examples
 from bbt.errors import ServiceError
 from bbt.prompts.ensemble import Answerer
-from bbt.prompts.similarity import Inputs
-from bbt.prompts.verbalizer import unread
 from bbt.runs.task import Task
-from bbt.scoring.evaluator import Evaluator, answered
-from bbt.scoring.metrics import Metric
+from bbt.scoring.evaluator import answered
+from bbt.scoring.examiner import AnswerExaminer
 from bbt.scoring.verdict import Difference, compare
 from bbt.service.ledger import CapReached
 
@@ -35,42 +34,39 @@ def judge(
     task: Task,
     rows: list[int],
     winner: Answerer,
-    evaluator: Evaluator,
-    metric: Metric,
+    examiner: AnswerExaminer,
     count_look: Callable[[int], int],
 ) -> Judgement:
     """`count_look` records a look at this many rows, and returns which look it is."""
-    prompts = (task.baseline, winner)
-    scores = _within_caps(evaluator, prompts, task.examples.take(rows).rows)
-    look, kept = count_look(len(scores[0])), answered(*scores)
+    prompts, metric = (task.baseline, winner), examiner.metric
+    results = _within_caps(examiner, prompts, task.examples.take(rows))
+    look, kept = count_look(len(results[0])), answered(*results)
     if not kept:
         raise ServiceError("The service refused every held-out row, so there is no verdict.")
-    judged = [rows[i] for i in kept]
-    targets = task.examples.targets[judged]
-    old, new = (
-        prompt.verbalizer.tilted(prompt.verbalizer.read(own[kept]))
-        for prompt, own in zip(prompts, scores, strict=True)
-    )
+    judged = task.examples.take([rows[i] for i in kept])
+    old, new = (own[kept] for own in results)
     return Judgement(
-        compare(metric, old, new, targets, groups=task.examples.groups[judged], look=look),
-        tuple(metric.score(logprobs, targets) for logprobs in (old, new)),
-        tuple(int(unread(own[kept]).sum()) for own in scores),
+        compare(metric, old, new, judged.targets, groups=judged.groups, look=look),
+        tuple(metric.score(own, judged.targets) for own in (old, new)),
+        tuple(int(examiner.unread(prompt, judged).sum()) for prompt in prompts),
         len(kept),
     )
 
 
-def _within_caps(evaluator: Evaluator, prompts: tuple[Answerer, ...], rows: Inputs) -> list[Floats]:
+def _within_caps(
+    examiner: AnswerExaminer, prompts: tuple[Answerer, ...], rows: Examples
+) -> list[Floats]:
     """Lost requests may have eaten into the verdict's share. It then takes the rows that fit.
 
     Which rows those are does not depend on the answers, so the test stays fair.
     """
     try:
-        return evaluator.many([(prompt, rows) for prompt in prompts])
+        return examiner.results([(prompt, rows) for prompt in prompts])
     except CapReached:
         done = []
         with suppress(CapReached):
-            for row in rows:
-                done.append(evaluator.many([(prompt, [row]) for prompt in prompts]))
+            for i in range(len(rows)):
+                done.append(examiner.results([(prompt, rows.take([i])) for prompt in prompts]))
         if 2 * len(done) < len(rows):
             raise
     if len(done) < len(rows):

@@ -1,17 +1,22 @@
 """The models of a run: opening, pricing and probing them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from bbt.errors import InputError
+from bbt.prompts.ensemble import Answerer
 from bbt.runs.options import Access, Options
 from bbt.service.budget import Caps, Price, Role
 from bbt.service.discovery import open_backend
 from bbt.service.gateway import run_probe
 from bbt.service.ledger import Ledger
 from bbt.service.pairing import origin, pair
-from bbt.service.protocol import Backend, Capability, Facts, ScoreRequest
+from bbt.service.protocol import Backend, Capability, Facts, Request
 from bbt.service.remote import RemoteBackend
 from bbt.service.throttle import Throttle
+
+_REACHED_BY = ("base_url", "api_key_env", "price")
 
 
 @dataclass(frozen=True)
@@ -20,11 +25,15 @@ class Models:
 
     model: Backend
     proposer: Backend | None = None
+    judge: Backend | None = None
 
     @property
     def by_role(self) -> dict[Role, Backend]:
-        named: dict[Role, Backend | None] = {"model": self.model, "proposer": self.proposer}
-        return {role: backend for role, backend in named.items() if backend}
+        return {role: backend for role in get_args(Role) if (backend := getattr(self, role))}
+
+    @property
+    def facts(self) -> dict[Role, Facts]:
+        return {role: backend.facts for role, backend in self.by_role.items()}
 
     @property
     def remote(self) -> dict[Role, RemoteBackend]:
@@ -47,28 +56,46 @@ class Models:
             }
         )
 
-    def connect(self) -> None:
-        """Check the keys, and remember that this user chose to send them there."""
-        for backend in self.remote.values():
-            backend.check()
-            pair(backend.facts.endpoint, backend.facts.key_variable)
-
-    def probed(self, sample: ScoreRequest, ledger: Ledger, throttle: Throttle) -> "Models":
-        # The proposer goes first: it is the cheaper to find broken.
+    def probed(
+        self, samples: Mapping[Role, Request], ledger: Ledger, throttle: Throttle
+    ) -> "Models":
+        # The task's model goes last: the others are cheaper to find broken.
         found = {
-            role: run_probe(backend, sample if role == "model" else None, ledger, role, throttle)
+            role: run_probe(backend, samples.get(role), ledger, role, throttle)
             for role, backend in reversed(self.remote.items())
         }
-        return self.knowing(found.get("model"), found.get("proposer"))
+        return self.knowing(found)
 
-    def knowing(self, model: Facts | None, proposer: Facts | None) -> "Models":
-        found = {"model": model, "proposer": proposer}
+    def knowing(self, found: Mapping[Role, Facts]) -> "Models":
         known = {
             str(role): backend.knowing(facts.revision, facts.findings)
             for role, backend in self.remote.items()
-            if (facts := found[role])
+            if (facts := found.get(role))
         }
         return replace(self, **known)
+
+
+def connect(*backends: Backend) -> None:
+    """Check the keys, and remember that this user chose to send them there."""
+    for backend in backends:
+        if isinstance(backend, RemoteBackend):
+            backend.check()
+            pair(backend.facts.endpoint, backend.facts.key_variable)
+
+
+def check_answers(facts: Facts, answerer: Answerer) -> None:
+    """Refuse a model that cannot give this prompt's kind of answer."""
+    for prompt in answerer.members:
+        ways = {Capability.GENERATION, *[Capability.MASK_FILLING] * (not prompt.reasoning)}
+        if (prompt.writes or prompt.reasoning) and ways.isdisjoint(facts.capabilities):
+            raise InputError(f"This needs a model that writes text, and {facts.name} cannot.")
+        # A shorter list would shift every score of a readout, with no sign of it.
+        readout = None if prompt.writes else prompt.verbalizer.readout
+        if readout and readout.top > facts.top_tokens:
+            raise InputError(
+                f"This prompt reads the {readout.top} likeliest tokens, and {facts.name} lists "
+                f"{facts.top_tokens or 'none'}. Use the model of its run."
+            )
 
 
 def open_model(model: str | Backend, access: Access) -> Backend:
@@ -80,27 +107,29 @@ def open_model(model: str | Backend, access: Access) -> Backend:
     )
 
 
-def open_models(model: str | Backend, proposer: str | Backend | None, options: Options) -> Models:
-    """A proposer is looked for at the model's address, and with its key, unless told otherwise."""
+def open_models(given: Mapping[Role, str | Backend | None], options: Options) -> Models:
+    model, proposer, judge = (given.get(role) for role in get_args(Role))
+    assert model
     opened = open_model(model, options)
-    url, variable, facts = options.proposer_base_url, options.proposer_api_key_env, opened.facts
-    if proposer is None:
-        if url or variable or options.proposer_price:
-            raise InputError("The --proposer-... options need --proposer MODEL.")
-        return Models(opened)
-    if isinstance(proposer, str):
-        if proposer == model and not url and not variable:
-            return Models(opened)
-        here = bool(facts.endpoint) and origin(url or facts.endpoint) == origin(facts.endpoint)
-        proposer = open_backend(
-            proposer,
-            base_url=url,
-            api_key_env=variable or (facts.key_variable if here else None),
-            device=options.device,
-            dtype=options.dtype,
-            max_wait=options.max_wait,
-            beside=facts.endpoint or None,
-        )
-    if Capability.GENERATION not in proposer.facts.capabilities:
-        raise InputError(f"{proposer.facts.name} cannot write text, so it cannot be the proposer.")
-    return Models(opened, proposer)
+    reach = options.model_dump(include={"device", "dtype", "max_wait"})
+
+    def beside(role: Role, other: str | Backend | None) -> Backend | None:
+        """Looked for at the model's address, and with its key, unless told otherwise."""
+        url, variable, price = (getattr(options, f"{role}_{name}") for name in _REACHED_BY)
+        if other is None and (url or variable or price):
+            raise InputError(f"The --{role}-... options need --{role} MODEL.")
+        if not isinstance(other, str):
+            return other
+        if other == model and not url and not variable:
+            return opened
+        at = opened.facts.endpoint
+        here = bool(at) and origin(url or at) == origin(at)
+        variable = variable or (opened.facts.key_variable if here else None)
+        return open_backend(other, base_url=url, api_key_env=variable, beside=at or None, **reach)
+
+    writer = beside("proposer", proposer)
+    if writer is opened and isinstance(proposer, str):
+        writer = None
+    if writer and Capability.GENERATION not in writer.facts.capabilities:
+        raise InputError(f"{writer.facts.name} cannot write text, so it cannot be the proposer.")
+    return Models(opened, writer, beside("judge", judge))

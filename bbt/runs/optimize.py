@@ -11,22 +11,24 @@ from typing import Any
 
 from bbt.data.read import Rows, read_table
 from bbt.errors import BbtError, InputError
-from bbt.methods import METHODS, make_method
+from bbt.methods import make_method
 from bbt.prompts.file import PROMPT_FILE
 from bbt.runs.chains import check_methods, may_propose
 from bbt.runs.execute import Execution
-from bbt.runs.folder import JOURNAL_FILE, RESULT_FILE, Manifest, RunFolder
-from bbt.runs.models import Models, open_models
+from bbt.runs.folder import JOURNAL_FILE, METRIC_CODE, RESULT_FILE, Manifest, RunFolder
+from bbt.runs.models import Models, connect, open_models
 from bbt.runs.options import Options, read_options
 from bbt.runs.plan import Planner
-from bbt.runs.result import Bill, Gains, Preview, Progress, Result, Scored, Service
+from bbt.runs.result import Bill, Gains, Preview, Progress, Result, Scored, Service, labels_of
 from bbt.runs.task import Task, prepare_task
-from bbt.scoring.evaluator import request_for
-from bbt.scoring.metrics import find_metric
+from bbt.scoring.choice import metric_code
+from bbt.scoring.referee import marking_sample
+from bbt.scoring.requests import requests_for
 from bbt.scoring.verdict import detectable_gain
+from bbt.service.budget import Role
 from bbt.service.journal import Journal
 from bbt.service.ledger import Ledger
-from bbt.service.protocol import Backend, Facts
+from bbt.service.protocol import Backend, Facts, Request
 from bbt.service.remote import SAMPLE_ROWS
 from bbt.storage import digest, read_document
 
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 
 # The share of rows that one of two prompts gets right and the other wrong, as a rule of thumb.
 _USUAL_DISAGREEMENT = 0.2
+_RIGHT_OR_WRONG = ("accuracy", "exact_match", "contains", "number_match", "judge")
 
 
 def optimize(
@@ -42,6 +45,7 @@ def optimize(
     model: str | Backend,
     out: str | os.PathLike[str],
     proposer: str | Backend | None = None,
+    judge: str | Backend | None = None,
     on_plan: Callable[[Preview], None] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
@@ -51,7 +55,7 @@ def optimize(
     `options` are those of `bbt optimize`, with underscores; `--set` is `settings`, a dict by
     method. The same call resumes a stopped run, and a higher cap continues a finished one.
     """
-    setup = _Setup(rows, model, proposer, out, options)
+    setup = _Setup(rows, {"model": model, "proposer": proposer, "judge": judge}, out, options)
     folder, show = setup.folder, on_plan or (lambda _: None)
     with ExitStack() as stack:
         earlier = folder.read(setup.inputs)
@@ -61,7 +65,7 @@ def optimize(
         if earlier and setup.is_done(earlier):
             return read_document(folder.path / RESULT_FILE, Result)
         manifest, preview = setup.plan(earlier)
-        setup.models.connect()
+        connect(*setup.models.by_role.values())
         if not earlier:
             # Not made until now, so that a refusal leaves nothing behind.
             stack.enter_context(folder.locked())
@@ -86,10 +90,11 @@ def dry_run(
     model: str | Backend,
     out: str | os.PathLike[str],
     proposer: str | Backend | None = None,
+    judge: str | Backend | None = None,
     **options: Any,
 ) -> Preview:
     """The plan that `optimize` would follow. It sends no query and writes nothing."""
-    setup = _Setup(rows, model, proposer, out, options)
+    setup = _Setup(rows, {"model": model, "proposer": proposer, "judge": judge}, out, options)
     return setup.plan(setup.folder.read(setup.inputs))[1]
 
 
@@ -97,31 +102,35 @@ class _Setup:
     def __init__(
         self,
         rows: Rows,
-        model: str | Backend,
-        proposer: str | Backend | None,
+        models: dict[Role, str | Backend | None],
         out: str | os.PathLike[str],
         given: dict[str, Any],
     ) -> None:
         if not isinstance(given.get("holdout"), str | os.PathLike | int | float | None):
             given["holdout"] = read_table(given["holdout"]).rows
+        if models["judge"] and not given.get("metric"):
+            given["metric"] = "judge"
         self.options = read_options(Options, given)
         check_methods(self.options)
-        find_metric(self.options.metric)
+        _check_judge(self.options, judged=bool(models["judge"]))
         self.task = prepare_task(rows, self.options)
         self.folder = RunFolder(Path(out))
-        self._model, self._proposer = model, proposer
-        self.inputs = _inputs(self.task, self.options, proposer)
+        self._given, self.inputs = models, _inputs(self.task, self.options, models)
 
     @cached_property
     def models(self) -> Models:
-        models = open_models(self._model, self._proposer, self.options)
-        return models if may_propose(self.options) else Models(models.model)
+        models = open_models(self._given, self.options)
+        return models if may_propose(self.options) else replace(models, proposer=None)
 
     def is_done(self, earlier: Manifest) -> bool:
         """Whether the stored result stands. If the name settles that, no model is loaded."""
         name = earlier.facts.name
         # A folder keeps its name when its weights are replaced, and a name at another address.
-        if self._model != name or earlier.facts.endpoint or Path(name.partition(":")[2]).is_dir():
+        if (
+            self._given["model"] != name
+            or earlier.facts.endpoint
+            or Path(name.partition(":")[2]).is_dir()
+        ):
             self._check_models(earlier)
         return (
             earlier.finished
@@ -134,13 +143,13 @@ class _Setup:
         if earlier:
             self._check_models(earlier)
         if earlier and not earlier.unprobed:
-            self.models = self.models.knowing(earlier.facts, earlier.proposer)
+            self.models = self.models.knowing(earlier.by_role)
             planner = Planner(self.task, self.options, self.models, caps, earlier.lost)
             plan = earlier.plan
             if caps != earlier.caps:
                 plan = planner.continued(plan, raised=caps.raises(earlier.caps))
-            changes = {"caps": caps, "plan": plan, "finished": False, **self._facts()}
-            manifest = earlier.model_copy(update=changes)
+            changes = {"caps": caps, "plan": plan, "finished": False, "inputs": self.inputs}
+            manifest = earlier.model_copy(update=changes | self._facts())
         else:
             planner = Planner(self.task, self.options, self.models, caps)
             plan, split = planner.first(), self.task.split
@@ -153,8 +162,12 @@ class _Setup:
         """Learn what the services do, and plan again with that."""
         rows = self.task.examples.take(manifest.split.train[:SAMPLE_ROWS]).rows
         try:
-            sample = request_for(self.task.baseline, rows)
-            self.models = self.models.probed(sample, ledger, self.options.throttle())
+            (sample,) = requests_for(self.task.baseline, rows, self.models.model.facts)
+            samples: dict[Role, Request] = {
+                "model": sample,
+                "judge": marking_sample(self.options.rubric),
+            }
+            self.models = self.models.probed(samples, ledger, self.options.throttle())
         except BbtError:
             if not ledger.spent.queries:
                 ledger.close()
@@ -175,22 +188,26 @@ class _Setup:
         return manifest, self._preview(manifest, planner)
 
     def _facts(self) -> dict[str, Any]:
-        proposer = self.models.proposer
-        return {"facts": self.models.model.facts, "proposer": proposer and proposer.facts}
+        facts = self.models.facts
+        return {
+            "facts": facts["model"],
+            "proposer": facts.get("proposer"),
+            "judge": facts.get("judge"),
+        }
 
     def _preview(self, manifest: Manifest, planner: Planner) -> Preview:
         plan, rows = manifest.plan, manifest.plan.holdout_rows
-        gains = rows and plan.stages and self.options.metric == "accuracy"
+        gains = rows and plan.stages and self.task.metric_name in _RIGHT_OR_WRONG
         return Preview(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
             services=tuple(
                 Service(role=role, model=facts.name, endpoint=facts.endpoint)
-                for role, facts in (("model", manifest.facts), ("proposer", manifest.proposer))
-                if facts and facts.endpoint
+                for role, facts in manifest.by_role.items()
+                if facts.endpoint
             ),
             probed=not manifest.unprobed,
-            labels=self.task.baseline.verbalizer.labels,
+            labels=labels_of(self.task.baseline),
             baseline=Scored.of(self.task.baseline),
             stages=plan.stages,
             holdout_rows=rows,
@@ -203,9 +220,9 @@ class _Setup:
         )
 
     def _check_models(self, earlier: Manifest) -> None:
-        now = self._facts()
-        for old, new in ((earlier.facts, now["facts"]), (earlier.proposer, now["proposer"])):
-            if old and _identity(old) != (new and _identity(new)):
+        for role, old in earlier.by_role.items():
+            new = self.models.facts.get(role)
+            if _identity(old) != (new and _identity(new)):
                 where = old.endpoint or f"revision {old.revision[:12]}"
                 raise InputError(
                     f"{self.folder.path} holds a run on another model: {old.name} at {where}. "
@@ -226,25 +243,37 @@ def _is_dearer(new: Bill, old: Bill) -> bool:
     return new.input_tokens > 1.1 * old.input_tokens or new.output_tokens > 1.1 * old.output_tokens
 
 
-def _inputs(task: Task, options: Options, proposer: str | Backend | None) -> dict[str, str]:
+def _check_judge(options: Options, *, judged: bool) -> None:
+    if options.metric == "judge" and not judged:
+        raise InputError("The judge metric needs a model. Name one with --judge.")
+    if options.metric != "judge" and (judged or options.rubric):
+        raise InputError("--judge and --rubric go together, and with no other --metric.")
+
+
+def _inputs(
+    task: Task, options: Options, models: dict[Role, str | Backend | None]
+) -> dict[str, str]:
     baseline = task.baseline
     share = options.holdout if isinstance(options.holdout, float | None) else "file"
-    writer = proposer if isinstance(proposer, str | None) else proposer.facts.name
+    names = {role: m if isinstance(m, str | None) else m.facts.name for role, m in models.items()}
+    # Only what the user changed, so that a later version's new methods do not make it another run.
+    settings = {
+        name: changed
+        for name in options.settings
+        if name in options.method or options.method == ("auto",)
+        if (changed := make_method(name, options.settings).model_dump(exclude_defaults=True))
+    }
     return {
         "data": task.fingerprint,
         "prompt": digest(
-            baseline.instruction, baseline.template.text, baseline.verbalizer.model_dump()
+            baseline.instruction, baseline.template.text, baseline.reader.model_dump()
         ),
         "methods": digest(options.method),
-        "settings": digest(
-            {name: make_method(name, options.settings).model_dump() for name in _used(options)}
-        ),
-        "proposer": digest(writer),
-        "metric": digest(options.metric),
+        "settings": digest(settings, task.writes and options.scoring == "text"),
+        "proposer": digest(names["proposer"]),
+        "judge": digest(names["judge"], options.rubric),
+        "metric": digest(task.metric_name),
+        METRIC_CODE: digest(metric_code(task.named_metric)),
         "seed": digest(options.seed),
         "split": digest(options.shots, share),
     }
-
-
-def _used(options: Options) -> list[str]:
-    return [name for name in METHODS if name in options.method or options.method == ("auto",)]

@@ -1,20 +1,25 @@
 """The options of a run, which the library and the command line share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, ValidationError, field_validator
 
 from bbt.errors import InputError, explain
+from bbt.prompts.parser import MOST_ROOM
 from bbt.service.budget import LIMITS, Caps, Price, Role
 from bbt.service.throttle import Throttle
 from bbt.storage import Record, split_commas
 
 DEFAULT_MAX_QUERIES = 10_000
-_PRICE_OPTIONS: dict[Role, str] = {"model": "--price", "proposer": "--proposer-price"}
 
 InOut = Annotated[tuple[NonNegativeFloat, NonNegativeFloat] | None, BeforeValidator(split_commas)]
+
+
+def option_of(role: Role, name: str) -> str:
+    return f"--{name}" if role == "model" else f"--{role}-{name}"
 
 
 class Access(Record):
@@ -30,12 +35,20 @@ class Access(Record):
     max_tokens: int | None = Field(None, ge=0)
     max_cost: float | None = Field(None, ge=0)
     price: InOut = None
+    judge_base_url: str | None = None
+    judge_api_key_env: str | None = None
+    judge_price: InOut = None
+
+    def of_judge(self) -> "Access":
+        own = {"base_url": self.judge_base_url, "api_key_env": self.judge_api_key_env}
+        return self.model_copy(update=own)
 
     def throttle(self) -> Throttle:
         return Throttle(self.concurrency, self.max_wait)
 
     def given_prices(self) -> dict[Role, Price]:
-        return {"model": Price.flat(*self.price)} if self.price else {}
+        given: dict[Role, InOut] = {"model": self.price, "judge": self.judge_price}
+        return {role: Price.flat(*price) for role, price in given.items() if price}
 
     def caps(self, base: Caps) -> Caps:
         """The caps and prices given now, over those of `base`."""
@@ -47,7 +60,7 @@ class Access(Record):
             if caps.max_cost is not None and price is None:
                 raise InputError(
                     f"--max-cost needs the {role}'s price, which is not known. Give "
-                    f"{_PRICE_OPTIONS[role]} IN,OUT in dollars a million tokens."
+                    f"{option_of(role, 'price')} IN,OUT in dollars a million tokens."
                 )
         return caps
 
@@ -62,7 +75,9 @@ class Options(Access):
         ("auto",), min_length=1
     )
     settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    metric: str = "accuracy"
+    metric: str | Callable[..., Any] | None = None
+    rubric: str = ""
+    max_output_tokens: int | None = Field(None, ge=1, le=MOST_ROOM)
     scoring: Literal["auto", "logprobs", "text"] = "auto"
     shots: int | None = Field(None, ge=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Path | list[dict[str, Any]] | None = None

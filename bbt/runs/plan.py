@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from bbt.errors import InputError
-from bbt.methods import METHODS, make_method
+from bbt.errors import InputError, TooLong
 from bbt.methods.base import Method
-from bbt.runs.chains import Chain, allowed_chains
+from bbt.runs.chains import Chain, allowed_chains, methods_for, verdict_queries
 from bbt.runs.models import Models
 from bbt.runs.options import Options
 from bbt.runs.result import Stage
@@ -46,10 +45,12 @@ class Planner:
         self, task: Task, options: Options, models: Models, caps: Caps, lost: Usage | None = None
     ) -> None:
         self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
-        self._methods = {name: make_method(name, options.settings) for name in METHODS}
-        self._chains = allowed_chains(options, models, len(task.split.train + task.split.selection))
+        self._methods, self._chains = (
+            methods_for(task, options),
+            allowed_chains(task, options, models),
+        )
         self._auto = options.method == ("auto",)
-        self._sizer = Sizer(task, self._methods, models, caps)
+        self._sizer = Sizer(task, options, self._methods, models, caps)
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
 
     def first(self, probe: Usage | None = None) -> Plan:
@@ -87,7 +88,7 @@ class Planner:
 
     def usage(self, plan: Plan) -> Usage:
         """The most that a plan can spend."""
-        total = plan.sunk + self._sizer.call((), "holdout", plan.holdout_rows)
+        total = plan.sunk + self._sizer.verdict((), plan.holdout_rows)
         if plan.stages:
             total += self._winners_verdict(plan)
         return sum((self._stage_usage(plan, i) for i in range(len(plan.stages))), total)
@@ -99,7 +100,7 @@ class Planner:
         chosen = None
         for plan, least in options:
             # A stage's longest prompt may not fit the context, and then `auto` does without it.
-            with suppress(*[InputError] * self._auto):
+            with suppress(*[TooLong] * self._auto):
                 if self._fits(plan(least)):
                     chosen = self._largest(plan, least)
                     if all(map(self._is_worthwhile, chosen.stages[kept:])):
@@ -112,7 +113,9 @@ class Planner:
 
     def _grown(self, old: Plan, at: int, queries: int) -> Plan:
         """Stage `at` goes on, so its last check, later stages and the verdict are bought again."""
-        check = self._sizer.call(old.chain[: at + 1], "selection", old.stages[at].selection_rows)
+        rows = old.stages[at].selection_rows
+        closing = self._methods[old.chain[at]].closing_queries(rows)
+        check = self._sizer.stage(old.chain[: at + 1], closing, {"selection": rows})
         later = (self._stage_usage(old, i) for i in range(at + 1, len(old.stages)))
         sunk = sum(later, old.sunk + check + self._winners_verdict(old))
         stage = old.stages[at].model_copy(update={"queries": queries, "tokens": 0})
@@ -129,7 +132,7 @@ class Planner:
         holdout = max(old.holdout_rows, self._holdout_rows(old.chain, budget))
         if holdout > old.holdout_rows:
             # A batch is stored whole, so the baseline may have to answer its old rows again.
-            sunk += self._sizer.call((), "holdout", old.holdout_rows)
+            sunk += self._sizer.verdict((), old.holdout_rows)
         return Plan(stages=stages, holdout_rows=holdout, sunk=sunk)
 
     def _largest(self, plan: Callable[[int], Plan], least: int) -> Plan:
@@ -161,14 +164,12 @@ class Planner:
         if self._options.holdout is not None:
             return rows
         # Each further member of an ensemble adds to the share, so that the rows shrink less.
-        affordable = (
-            budget // (int(2 / _VERDICT_SHARE) + 2 * (self._width(chain) - 1)) if chain else budget
-        )
+        each = self._verdict_queries(chain)
+        affordable = budget // (int(2 / _VERDICT_SHARE) + 2 * (each - 2) if chain else each)
         return min(rows, max(_FEWEST_ROWS, affordable))
 
-    def _width(self, chain: Chain) -> int:
-        """The most queries that the chain's winner can take for a row."""
-        return max((self._methods[name].queries_a_row for name in chain), default=0)
+    def _verdict_queries(self, chain: Chain) -> int:
+        return verdict_queries(self._task, (self._methods[name] for name in chain))
 
     def _least_search(self, chain: Chain) -> int:
         return sum(self._least(name, 0) for name in chain)
@@ -176,14 +177,14 @@ class Planner:
     def _least_budget(self, chain: Chain) -> int:
         search = budget = self._least_search(chain)
         while budget < (
-            needed := search + (1 + self._width(chain)) * self._holdout_rows(chain, budget)
+            needed := search + self._verdict_queries(chain) * self._holdout_rows(chain, budget)
         ):
             budget = needed
         return budget
 
     def _sized(self, chain: Chain, sunk: Usage, budget: int) -> Plan:
         holdout = self._holdout_rows(chain, budget)
-        stages = self._stages(chain, budget - (1 + self._width(chain)) * holdout)
+        stages = self._stages(chain, budget - self._verdict_queries(chain) * holdout)
         return Plan(stages=stages, holdout_rows=holdout, sunk=sunk)
 
     def _stages(self, chain: Chain, queries: int) -> tuple[Stage, ...]:
@@ -216,7 +217,7 @@ class Planner:
 
     def _rows(self, method: Method, wanted: int) -> tuple[int, int]:
         split = self._task.split
-        fewest = max(_FEWEST_ROWS, 2 * len(self._task.baseline.verbalizer.labels))
+        fewest = max(_FEWEST_ROWS, 2 * len(self._task.baseline.reader.choices))
         rows = len(self._task.examples) if self._options.shots else max(fewest, wanted)
         return min(rows, len(split.train)), min(method.selection_rows(rows), len(split.selection))
 
@@ -230,5 +231,4 @@ class Planner:
         return self._sizer.stage(plan.chain[: index + 1], stage.queries, rows)
 
     def _winners_verdict(self, plan: Plan) -> Usage:
-        call = self._sizer.call(plan.chain, "holdout", plan.holdout_rows)
-        return call.times(self._width(plan.chain))
+        return self._sizer.verdict(plan.chain, plan.holdout_rows)

@@ -3,36 +3,36 @@
 import asyncio
 import logging
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bbt.arrays import Floats
-from bbt.data.examples import read_examples, read_inputs
+from bbt.data.examples import Examples, read_examples, read_inputs, read_solved
 from bbt.data.read import Rows, read_table
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.file import Origin, load_prompt
 from bbt.prompts.similarity import Inputs
-from bbt.prompts.verbalizer import unread
-from bbt.runs.models import Models
+from bbt.runs.models import Models, check_answers
 from bbt.runs.options import Access, read_options
-from bbt.runs.reopen import reopen
+from bbt.runs.predictions import Prediction, predictions
+from bbt.runs.reopen import SavedModel
 from bbt.runs.result import Bill, Estimate
-from bbt.scoring.evaluator import Evaluator, answered, request_for
-from bbt.scoring.metrics import find_metric
+from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
+from bbt.scoring.evaluator import answered
+from bbt.scoring.referee import Referee, longest_reply, marking_sample, marking_usage
+from bbt.scoring.requests import requests_for
+from bbt.scoring.text_examiners import open_examiner
 from bbt.service.budget import Caps, Usage
-from bbt.service.gateway import check_top, measure, open_gateway
+from bbt.service.gateway import Gateway, measure, open_gateway
 from bbt.service.ledger import Ledger
-from bbt.service.protocol import Backend
-from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS, is_other
+from bbt.service.protocol import Backend, Request
+from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _ROWS_AT_ONCE = 256
 _NOTICES = {
     "cut": "%d of %d rows were cut to fit the model's context.",
     "refused": "The service refused %d of %d rows.",
-    "unread": "For %d of %d rows, the reply showed no label, so the label is a guess.",
+    "unread": "For %d of %d rows, the reply showed no whole answer. A label is then a guess.",
 }
 
 
@@ -49,183 +49,178 @@ class Predictor:
     """Safe to share between threads. The model is opened on first use. Caps hold for each call."""
 
     def __init__(
-        self, prompt: Answerer, origin: Origin, model: str | Backend | None, access: Access
+        self,
+        prompt: Answerer,
+        origin: Origin,
+        model: str | Backend | None,
+        access: Access,
+        judge: str | Backend | None = None,
     ) -> None:
         self.prompt, self.origin = prompt, origin
-        self._model, self._access, self._throttle = model, access, access.throttle()
-        self._lock = threading.RLock()
-        self._backend: Backend | None = None
-        self._connected = False
-        self._said: set[str] = set()
+        self._access, self._throttle = access, access.throttle()
+        self._model = SavedModel("model", origin.model, model, access)
+        self._judge = SavedModel("judge", origin.judge, judge, access.of_judge())
+        self.metric = "judge" if judge else origin.metric
+        self._caps: dict[bool, Caps] = {}
 
-    def predict(self, rows: Rows) -> list[dict[str, Any]]:
-        """`{"label": ..., "probabilities": {label: p}}` for each row, in order."""
+    def predict(self, rows: Rows) -> list[Prediction]:
+        """`{"label": ..., "probabilities": {label: p}}` or `{"output": ...}` for each row."""
         return list(self.stream(rows))
 
-    async def apredict(self, rows: Rows) -> list[dict[str, Any]]:
+    async def apredict(self, rows: Rows) -> list[Prediction]:
         return await asyncio.to_thread(self.predict, rows)
 
-    def stream(self, rows: Rows, on_rows: OnRows | None = None) -> Iterator[dict[str, Any]]:
+    def stream(self, rows: Rows, on_rows: OnRows | None = None) -> Iterator[Prediction]:
         """Yield predictions as they are made. `on_rows` hears the rows done and their total."""
-        verbalizer, inputs = self.prompt.verbalizer, self._inputs(rows)
-        if not inputs:
+        if not (inputs := self._inputs(rows)):
             return
-        for scores in self._batches(inputs, self._ledger(inputs), Counter(), on_rows):
-            for row, guessed in zip(verbalizer.read(scores), unread(scores), strict=True):
-                if np.isnan(row[0]):
-                    yield {"label": None, "probabilities": {}, "problem": "refused"}
-                    continue
-                probabilities = dict(zip(verbalizer.labels, np.exp(row).tolist(), strict=True))
-                label = verbalizer.labels[verbalizer.tilted(row).argmax()]
-                line = {"label": label, "probabilities": probabilities}
-                yield line | {"problem": "unread"} if guessed else line
+        counts = Counter[str]()
+        for gateway, part in self._batches(inputs, self._ledger(inputs), counts, on_rows):
+            lines = predictions(gateway, self.prompt, inputs[part.start : part.stop])
+            problems = [line["problem"] for line in lines if "problem" in line]
+            counts.update("refused" if problem == "refused" else "unread" for problem in problems)
+            yield from lines
 
     def evaluate(
         self,
         rows: Rows,
         *,
-        metric: str | None = None,
+        metric: Named | None = None,
         label: str | None = None,
         on_rows: OnRows | None = None,
     ) -> dict[str, Any]:
-        """Score labelled rows. The metric and the label column default to the run's."""
-        name = metric or self.origin.metric
-        chosen, table = find_metric(name), read_table(rows)
-        if not table.rows:
-            raise InputError("The data holds no rows.")
-        column = table.find(label or self.origin.label, "Name the answer column with --label.")
-        verbalizer = self.prompt.verbalizer
-        examples = read_examples(table, self.prompt.columns, column, verbalizer.labels)
-        ledger, counts = self._ledger(examples.rows), Counter[str]()
-        scores = np.concatenate(list(self._batches(examples.rows, ledger, counts, on_rows)))
-        if not (kept := answered(scores)):
+        """Score rows whose answers are known. The metric and their column default to the run's."""
+        # The run's own is only looked up, since a run folder must never make bbt import code.
+        named = load_metric(metric) if metric else self.metric
+        chosen, examples = find_metric(named, text=self._writes), self._examples(rows, label)
+        judged = examples if named == "judge" else None
+        ledger, counts, parts = self._ledger(examples.rows, judged), Counter[str](), []
+        referee = self._referee(ledger) if judged else None
+        for gateway, part in self._batches(examples.rows, ledger, counts, on_rows):
+            examiner, some = open_examiner(gateway, chosen, referee), examples.take(part)
+            parts += examiner.results([(self.prompt, some)])
+            counts["refused"] += len(some) - len(answered(parts[-1]))
+            counts["unread"] += int(examiner.unread(self.prompt, some).sum())
+        if not (kept := answered(results := np.concatenate(parts))):
             raise ServiceError("The service refused every row, so there is no score.")
-        logprobs = verbalizer.read(scores[kept])
-        logprobs = verbalizer.tilted(logprobs) if chosen.of_labels else logprobs
         return {
-            "metric": name,
-            "score": chosen.score(logprobs, examples.targets[kept]),
+            "metric": metric_name(named),
+            "score": chosen.score(results[kept], examples.targets[kept]),
             "rows": len(kept),
             **{f"rows_{kind}": counts[kind] for kind in _NOTICES},
             "usage": Bill.of(ledger.spent, ledger.caps).model_dump(),
         }
 
-    def dry_run(self, rows: Rows) -> Estimate:
-        """What predicting or evaluating these rows would cost. It sends no query."""
-        inputs, facts = self._inputs(rows), self._open().facts
-        usage = Bill.of(self._checked_usage(inputs), self._caps)
+    def dry_run(
+        self, rows: Rows, *, metric: Named | None = None, label: str | None = None
+    ) -> Estimate:
+        """What predicting would cost, or with `metric="judge"` evaluating. It sends no query."""
+        judged = self._examples(rows, label) if metric == "judge" and self._writes else None
+        inputs, facts = judged.rows if judged else self._inputs(rows), self._model.backend.facts
+        usage = Bill.of(self._checked_usage(inputs, judged), self._priced(judged))
         return Estimate(model=facts.name, endpoint=facts.endpoint, rows=len(inputs), usage=usage)
+
+    @property
+    def _writes(self) -> bool:
+        return self.prompt.members[0].writes
 
     def _inputs(self, rows: Rows) -> Inputs:
         return read_inputs(read_table(rows), self.prompt.columns)
 
-    @cached_property
-    def _caps(self) -> Caps:
-        return self._access.caps(Models(self._open()).priced(self._access))
+    def _examples(self, rows: Rows, label: str | None) -> Examples:
+        if not (table := read_table(rows)).rows:
+            raise InputError("The data holds no rows.")
+        column = table.find(label or self.origin.label, "Name the answer column with --label.")
+        if self._writes:
+            return read_solved(table, self.prompt.columns, column)
+        return read_examples(table, self.prompt.columns, column, self.prompt.verbalizer.labels)
 
-    def _ledger(self, inputs: Inputs) -> Ledger:
-        caps = self._caps
+    def _priced(self, judged: Examples | None) -> Caps:
+        if (key := bool(judged)) not in self._caps:
+            models = Models(self._model.backend, judge=self._judge.backend if judged else None)
+            self._caps[key] = self._access.caps(models.priced(self._access))
+        return self._caps[key]
+
+    def _ledger(self, inputs: Inputs, judged: Examples | None = None) -> Ledger:
+        caps = self._priced(judged)
         if (caps.max_queries, caps.max_tokens, caps.max_cost) != (None, None, None):
-            self._checked_usage(inputs)
+            self._checked_usage(inputs, judged)
         return Ledger(caps)
 
-    def _checked_usage(self, inputs: Inputs) -> Usage:
-        """Half a file's labels are of little use, so a cap that is too low is refused at once."""
-        backend, caps, usage, last = self._open(), self._caps, Usage(), Usage()
+    def _checked_usage(self, inputs: Inputs, judged: Examples | None) -> Usage:
+        """Half a file's answers are of little use, so a cap that is too low is refused at once."""
+        backend, caps, usage, last = self._model.backend, self._priced(judged), Usage(), Usage()
         for member, start in product(self.prompt.members, range(0, len(inputs), _ROWS_AT_ONCE)):
-            sizes = measure(backend, request_for(member, inputs[start : start + _ROWS_AT_ONCE]))
-            usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=lambda u: u.tokens)
-        if inputs and _is_unprobed(backend):
-            usage = usage.times(1 + PROBE_QUERIES / usage.queries)
+            for request in requests_for(
+                member, inputs[start : start + _ROWS_AT_ONCE], backend.facts
+            ):
+                sizes = measure(backend, request)
+                usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
         # The last request must still find room for the most that it can cost.
-        usage = caps.priced("model", usage + replace(last, queries=0))
+        usage = caps.priced("model", _probed(usage, self._model) + replace(last, queries=0))
+        if judged:
+            reply = longest_reply(self.prompt.members[0])
+            replies = [(*pair, reply) for pair in zip(inputs, judged.solutions, strict=True)]
+            marking = marking_usage(self._judge.backend, self.origin.rubric, replies)
+            usage += caps.priced("judge", _probed(marking, self._judge))
         if needed := caps.needed(usage):
             raise InputError(f"These {len(inputs):,} rows need {needed}. Nothing was sent.")
         return usage
 
+    def _referee(self, ledger: Ledger) -> Referee:
+        rubric = self.origin.rubric
+        backend = self._judge.ready(lambda: marking_sample(rubric), ledger, self._throttle)
+        return Referee(open_gateway(backend, ledger, role="judge", throttle=self._throttle), rubric)
+
     def _batches(
         self, inputs: Inputs, ledger: Ledger, counts: Counter[str], on_rows: OnRows | None
-    ) -> Iterator[Floats]:
-        """Uncalibrated scores. `counts` gathers the rows of each kind in `_NOTICES`."""
-        backend = self._ready(inputs, ledger)
-        probed = ledger.asked.queries
+    ) -> Iterator[tuple[Gateway, range]]:
+        """A gateway for each part of the rows. `counts` has the rows of each kind in `_NOTICES`."""
+        first = self.prompt.members[0]
 
-        def on_queries(done: int) -> None:
-            if on_rows:
-                on_rows(min((done - probed) // len(self.prompt.members), len(inputs)), len(inputs))
+        def sample() -> Request:
+            return requests_for(first.direct(), inputs[:SAMPLE_ROWS], self._model.backend.facts)[0]
 
+        backend = self._model.ready(sample, ledger, self._throttle)
+        check_answers(backend.facts, self.prompt)
+        each = sum(member.queries for member in self.prompt.members)
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
+            part, before = range(len(inputs))[start : start + _ROWS_AT_ONCE], ledger.asked.queries
+
+            def on_queries(done: int, part: range = part, before: int = before) -> None:
+                if on_rows:
+                    on_rows(min(part.start + (done - before) // each, part.stop), len(inputs))
+
             gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
-            rows = inputs[start : start + _ROWS_AT_ONCE]
-            scores = Evaluator(gateway).scores(self.prompt, rows)
+            yield gateway, part
             if gateway.cut:
-                texts = self.prompt.members[0].render(rows)
+                texts = first.render(inputs[part.start : part.stop])
                 counts["cut"] += sum(text.row in gateway.cut for text in texts)
-            counts["refused"] += len(rows) - len(answered(scores))
-            counts["unread"] += int(unread(scores).sum())
-            self._compare_served(gateway.served)
-            yield scores
+            self._model.compare(gateway.served)
         for kind, notice in _NOTICES.items():
             if counts[kind]:
                 log.warning(notice, counts[kind], len(inputs))
 
-    def _open(self) -> Backend:
-        with self._lock:
-            if self._backend is None:
-                self._backend = reopen(self.origin.model, self._model, self._access)
-                now, then = self._backend.facts, self.origin.model
-                # The same name at another address is checked by what it says that it is.
-                if now.revision != then.revision and not (now.endpoint and now.name == then.name):
-                    self._say(
-                        f"This prompt was tuned on {then.name} at revision {then.revision:.12}, "
-                        f"but runs on {now.name} at {now.endpoint or now.revision[:12]}."
-                    )
-            return self._backend
 
-    def _ready(self, inputs: Inputs, ledger: Ledger) -> Backend:
-        with self._lock:
-            backend = self._open()
-            if not self._connected:
-                models = Models(backend)
-                models.connect()
-                if _is_unprobed(backend):
-                    sample = request_for(self.prompt.members[0], inputs[:SAMPLE_ROWS])
-                    backend = self._backend = models.probed(sample, ledger, self._throttle).model
-                tops = (request_for(member, ()).top for member in self.prompt.members)
-                check_top(backend.facts, max(tops))
-                self._connected = True
-            return backend
-
-    def _compare_served(self, served: set[tuple[str, str]]) -> None:
-        then = self.origin.model
-        for model, fingerprint in served if served and self._open().facts.name == then.name else ():
-            if is_other(model, then.revision):
-                self._say(
-                    f"The model behind {then.name} has changed since the run, from "
-                    f"{then.revision} to {model}. Evaluate the prompt again before you rely on it."
-                )
-            elif fingerprint and then.fingerprints and fingerprint not in then.fingerprints:
-                self._say(
-                    f"The model behind {then.name} may have changed since the run: the service "
-                    "reports a fingerprint that the run never saw."
-                )
-
-    def _say(self, notice: str) -> None:
-        if notice not in self._said:
-            self._said.add(notice)
-            log.warning("%s", notice)
+def _tokens(usage: Usage) -> int:
+    return usage.tokens
 
 
-def _is_unprobed(backend: Backend) -> bool:
-    return bool(Models(backend).remote) and backend.facts.findings is None
+def _probed(usage: Usage, model: SavedModel) -> Usage:
+    due = usage.queries and model.is_unprobed
+    return usage.times(1 + PROBE_QUERIES / usage.queries) if due else usage
 
 
 def load(
-    run: str | os.PathLike[str], *, model: str | Backend | None = None, **options: Any
+    run: str | os.PathLike[str],
+    *,
+    model: str | Backend | None = None,
+    judge: str | Backend | None = None,
+    **options: Any,
 ) -> Predictor:
-    """Open a run folder or its `prompt.json`. `model` defaults to the run's.
+    """Open a run folder or its `prompt.json`. `model` and `judge` default to the run's.
 
     `options` are those of `bbt predict`, with underscores.
     """
     access = read_options(Access, options)
-    return Predictor(*load_prompt(Path(run)), model, access)
+    return Predictor(*load_prompt(Path(run)), model, access, judge)

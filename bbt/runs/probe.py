@@ -5,10 +5,10 @@ from typing import Any
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
 from bbt.prompts.verbalizer import Verbalizer
-from bbt.runs.models import Models, open_model
+from bbt.runs.models import Models, connect, open_model
 from bbt.runs.options import Access, read_options
 from bbt.runs.result import Bill, Probed, scoring_of
-from bbt.scoring.evaluator import request_for
+from bbt.scoring.requests import scoring
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend
 
@@ -26,8 +26,9 @@ def probe(model: str | Backend, **options: Any) -> Probed:
     access = read_options(Access, options)
     models = Models(open_model(model, access))
     ledger = Ledger(access.caps(models.priced(access)))
-    models.connect()
-    facts = models.probed(request_for(_PROMPT, _ROWS), ledger, access.throttle()).model.facts
+    connect(models.model)
+    sample = scoring(_PROMPT, _PROMPT.render(_ROWS))
+    facts = models.probed({"model": sample}, ledger, access.throttle()).model.facts
     return Probed(
         model=facts.name,
         endpoint=facts.endpoint,

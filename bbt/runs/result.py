@@ -6,7 +6,8 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from bbt.prompts.ensemble import Answerer, Ensemble, Vote
-from bbt.prompts.verbalizer import Label
+from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.scoring.verdict import Difference, Verdict
 from bbt.service.budget import Caps, Price, Role, Usage
 from bbt.service.protocol import Capability, Facts
@@ -17,7 +18,12 @@ Outcome = Literal["kept", "dropped", "unchanged", "skipped"]
 
 
 def scoring_of(facts: Facts, prompt: Answerer) -> Scoring:
-    return "logprobs" if facts.gives_probabilities and not prompt.verbalizer.from_text else "text"
+    reads = isinstance(prompt.reader, Verbalizer) and not prompt.reader.from_text
+    return "logprobs" if facts.gives_probabilities and reads else "text"
+
+
+def labels_of(prompt: Answerer) -> tuple[Label, ...]:
+    return prompt.reader.labels if isinstance(prompt.reader, Verbalizer) else ()
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Bill(Record):
 
 
 class PerRow(Record):
-    """What one prediction takes, as the mean over some training rows."""
+    """What one prediction takes, as a mean over some training rows. Output counts at its most."""
 
     queries: int
     tokens: int
@@ -72,7 +78,7 @@ class Scored(Record):
     """
 
     score: float | None
-    unread: int  # held-out rows whose reply showed no label
+    unread: int  # held-out rows whose reply showed no whole answer
     instruction: str
     template: str
     label_words: tuple[tuple[str, ...], ...]
@@ -82,13 +88,14 @@ class Scored(Record):
     soft_vectors: int
     readout_tokens: int
     cues: tuple[tuple[str, ...], ...]  # the words that tell a readout most of each label
+    reasoning: Reasoning | None
     vote: Vote | None = None
     members: tuple[Member, ...] = ()
 
     @classmethod
     def of(cls, answerer: Answerer, score: float | None = None, unread: int = 0) -> "Scored":
         prompt, pooling = answerer.members[0], dict[str, Any]()
-        readout = prompt.verbalizer.readout
+        readout = None if prompt.writes else prompt.verbalizer.readout
         if isinstance(answerer, Ensemble):
             members = [
                 Member(instruction=one.instruction, template=one.template.text, weight=weight)
@@ -100,13 +107,14 @@ class Scored(Record):
             unread=unread,
             instruction=prompt.instruction,
             template=prompt.template.text,
-            label_words=prompt.verbalizer.words,
+            label_words=() if prompt.writes else prompt.verbalizer.words,
             demos=prompt.demos.count if prompt.demos else 0,
             demos_stored=len(prompt.demos.examples) if prompt.demos else 0,
-            calibrated=prompt.verbalizer.calibration is not None,
+            calibrated=prompt.is_calibrated,
             soft_vectors=prompt.soft.offsets[..., 0].size if prompt.soft else 0,
             readout_tokens=len(readout.tokens) if readout else 0,
             cues=readout.cues if readout else (),
+            reasoning=prompt.reasoning,
             **pooling,
         )
 
@@ -206,8 +214,10 @@ class Result(Document):
     status: Literal["complete"] = "complete"
     model: str
     engine: str
+    task: Literal["classify", "generate"]
     scoring: Scoring
     proposer: str | None
+    judge: str | None
     metric: str
     methods: tuple[str, ...]
     stages: tuple[StageResult, ...]

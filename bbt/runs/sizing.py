@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
+
 from bbt.data.examples import Examples
 from bbt.methods.base import Method
 from bbt.prompts.prompt import Prompt
-from bbt.runs.chains import Chain
+from bbt.runs.chains import Chain, uses_likelihood
 from bbt.runs.models import Models
+from bbt.runs.options import Options
 from bbt.runs.task import Task
-from bbt.scoring.evaluator import request_for
+from bbt.scoring.referee import longest_reply, marking_usage
+from bbt.scoring.requests import likelihood, requests_for
 from bbt.service.budget import Caps, Usage
 from bbt.service.gateway import estimate, measure
 from bbt.service.remote import PROBE_QUERIES, WRITER_PROBE_QUERIES
@@ -25,22 +29,34 @@ class Sizer:
     """A chain stands for the longest prompt that its methods can give."""
 
     def __init__(
-        self, task: Task, methods: Mapping[str, Method], models: Models, caps: Caps
+        self,
+        task: Task,
+        options: Options,
+        methods: Mapping[str, Method],
+        models: Models,
+        caps: Caps,
     ) -> None:
         self._task, self._methods, self._models, self._caps = task, methods, models, caps
+        self._options, self._marking = options, cache(self._find_marking)
         self._form = cache(self._find_form)
         self._proposing = cache(self._find_proposing)
-        self._sizes: dict[tuple[Chain, str], tuple[list[int], int]] = {}
+        self._sizes: dict[tuple[Chain, str], tuple[list[int], Usage]] = {}
 
     def call(self, chain: Chain, part: str, rows: int) -> Usage:
         """One prompt on the first rows of a part of the split."""
-        tokens, output = self._sizes.get((chain, part), ([], 0))
+        tokens, each = self._sizes.get((chain, part), ([], Usage()))
         if len(tokens) < rows:
             more = self._task.examples.take(getattr(self._task.split, part)[len(tokens) : rows])
-            sizes = measure(self._models.model, request_for(self._form(chain), more.rows))
-            tokens, output = tokens + sizes.tokens.tolist(), sizes.output_tokens
-            self._sizes[chain, part] = tokens, output
-        return self._caps.priced("model", Usage(rows, sum(tokens[:rows]), rows * output))
+            added, each = self._measure(self._form(chain), more, searched=part != "holdout")
+            self._sizes[chain, part] = (tokens := tokens + added), each
+        usage = replace(each.times(rows), input_tokens=sum(tokens[:rows]))
+        return self._caps.priced("model", usage)
+
+    def verdict(self, chain: Chain, rows: int) -> Usage:
+        """Of the chain's winner on the held-out rows."""
+        call = self.call(chain, "holdout", rows)
+        width = max((self._methods[name].queries_a_row for name in chain), default=1)
+        return call.times(rows * width / max(1, call.queries)) + self._marking().times(rows)
 
     def stage(self, chain: Chain, queries: int, rows: Mapping[str, int]) -> Usage:
         """Of the chain's last method, given its rows by part."""
@@ -50,7 +66,9 @@ class Sizer:
         dearest = max(calls, key=lambda call: call.tokens / call.queries)
         # Queries that the proposer does not use go to scoring.
         proposing = replace(self._proposing(chain, queries), queries=0)
-        return dearest.times(queries / dearest.queries) + proposing
+        # A judge is asked at most once for each reply.
+        marking = replace(self._marking().times(queries / 2), queries=0)
+        return dearest.times(queries / dearest.queries) + proposing + marking
 
     def probes(self) -> Usage:
         """The most queries of the probes that are due, at about their size."""
@@ -62,9 +80,37 @@ class Sizer:
             if role == "proposer":
                 total += each.times(WRITER_PROBE_QUERIES)
             else:
-                each = max(each, self.call((), "train", 1), key=lambda usage: usage.tokens)
+                row = self._marking() if role == "judge" else self.call((), "train", 1)
+                each = max(each, row, key=lambda usage: usage.tokens)
                 total += each.times(PROBE_QUERIES)
         return total
+
+    def _measure(
+        self, prompt: Prompt, rows: Examples, *, searched: bool
+    ) -> tuple[list[int], Usage]:
+        """Each row's input tokens, and the queries and output tokens of any one."""
+        model = self._models.model
+        sizes = [measure(model, one) for one in requests_for(prompt, rows.rows, model.facts)]
+        tokens = np.sum([own.tokens for own in sizes], axis=0)
+        if (
+            searched
+            and not prompt.reasoning
+            and uses_likelihood(self._task, self._options, model.facts)
+        ):
+            answers = [solution.answers for solution in rows.solutions]
+            likely = measure(model, likelihood(prompt, rows.rows, answers)).tokens
+            tokens = np.maximum(tokens, likely)
+        return tokens.tolist(), Usage(len(sizes), 0, sum(own.output_tokens for own in sizes))
+
+    def _find_marking(self) -> Usage:
+        """What the judge takes for one reply, as a mean over the longest that rows can get."""
+        if not (judge := self._models.judge):
+            return Usage()
+        rows = self._task.examples.take(self._task.split.train[:_SAMPLE_ROWS])
+        reply = longest_reply(self._task.baseline)
+        replies = [(*pair, reply) for pair in zip(rows.rows, rows.solutions, strict=True)]
+        usage = marking_usage(judge, self._options.rubric, replies)
+        return self._caps.priced("judge", usage).times(1 / len(rows))
 
     def _train(self, method: Method) -> Examples:
         return self._task.examples.take(self._task.split.train[: max(1, method.wanted_rows(0))])

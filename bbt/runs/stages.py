@@ -5,18 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from bbt.methods import make_method
 from bbt.methods.base import Search
 from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.prompt import Prompt
+from bbt.runs.chains import methods_for
 from bbt.runs.folder import Manifest
 from bbt.runs.options import Options
 from bbt.runs.result import Bill, Outcome, StageResult
 from bbt.runs.task import Task
 from bbt.scoring.balance import balanced
 from bbt.scoring.calibration import log_prior
-from bbt.scoring.metrics import find_metric
 from bbt.scoring.trial import is_gain, paired
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway
@@ -31,12 +30,13 @@ class Stages:
         manifest: Manifest,
         task: Task,
         options: Options,
-        gateway: Gateway,
+        board: Board,
         proposer: Gateway | None,
     ) -> None:
         self._manifest, self._task, self._options = manifest, task, options
-        self._gateway, self._proposer, self._board = gateway, proposer, Board(gateway)
-        self._metric, self._auto = find_metric(options.metric), options.method == ("auto",)
+        self._gateway, self._proposer, self._board = board.gateway, proposer, board
+        self._metric, self._auto = task.metric, options.method == ("auto",)
+        self._methods = methods_for(task, options)
         self.results: list[StageResult] = []
 
     def run(self, on_stage: Callable[[str], None]) -> Answerer:
@@ -59,12 +59,12 @@ class Stages:
                 method=stage.method,
                 outcome=outcome,
                 gain=pair and pair[1].score(self._metric) - pair[0].score(self._metric),
-                log_loss_gain=pair and pair[0].loss - pair[1].loss,
+                log_loss_gain=None if self._task.writes else pair and pair[0].loss - pair[1].loss,
                 rows=len(pair[0].rows) if pair else 0,
                 usage=Bill.of(ledger.asked - asked, self._manifest.caps),
             )
             self.results.append(result)
-        return self._balanced(best)
+        return best if self._task.writes else self._balanced(best)
 
     def _balanced(self, best: Answerer) -> Answerer:
         split, targets = self._manifest.split, self._task.examples.targets
@@ -76,7 +76,7 @@ class Stages:
 
     def _run_stage(self, index: int, best: Answerer) -> Answerer:
         stage, examples = self._manifest.plan.stages[index], self._task.examples
-        method = make_method(stage.method, self._options.settings)
+        method = self._methods[stage.method]
         search = Search(
             self._board,
             examples.take(self._manifest.split.train[: stage.train_rows]),
@@ -84,27 +84,30 @@ class Stages:
             incumbent=best,
             must_gain=self._auto,
             proposer=self._proposer,
-            metric=self._metric,
             allowance=Usage(stage.queries, stage.tokens),
             stage=index,
         )
         rng = np.random.default_rng([self._options.seed, index + 1])
-        return method.run(method.start(best.members[0], self._gateway.backend), search, rng)
+        prompt = method.start(best.members[0].direct(), self._gateway.backend)
+        return method.run(prompt, search, rng)
 
     def _as_first_found(self, found: Answerer, index: int) -> Answerer:
         """A replay that rounds differently must not make a winner a new prompt to pay for."""
         path = [stage.model_dump() for stage in self._manifest.plan.stages[: index + 1]]
-        path += [{m.template.text: [m.instruction, m.verbalizer.words]} for m in found.members]
+        path += [{m.template.text: [m.instruction, _words(m)]} for m in found.members]
         gateway, trial = self._gateway, self._board.trial(found)
 
         def member(number: int, prompt: Prompt) -> Prompt:
-            key, soft = digest(path, number, repr(prompt.demos)), prompt.soft
+            key, soft = (
+                digest(path, number, repr(prompt.demos), repr(prompt.reasoning)),
+                prompt.soft,
+            )
             if soft and not np.array_equal(
                 offsets := gateway.checkpoint(f"{key}/offsets", soft.offsets), soft.offsets
             ):
                 soft = replace(soft, offsets=offsets)
-            verbalizer = gateway.checkpoint_record(f"{key}/verbalizer", prompt.verbalizer)
-            return replace(prompt, soft=soft, verbalizer=verbalizer)
+            reader = gateway.checkpoint_record(f"{key}/verbalizer", prompt.reader)
+            return replace(prompt, soft=soft, reader=reader)
 
         members = tuple(member(number, prompt) for number, prompt in enumerate(found.members))
         first: Answerer = members[0]
@@ -113,3 +116,7 @@ class Stages:
             reader = gateway.checkpoint_record(f"{digest(path)}/pool", found.verbalizer)
             first = Ensemble(members, tuple(weights.tolist()), found.vote, reader)
         return self._board.note(replace(trial, answerer=first)) if trial else first
+
+
+def _words(prompt: Prompt) -> object:
+    return () if prompt.writes else prompt.verbalizer.words

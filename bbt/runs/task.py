@@ -1,27 +1,36 @@
 """From the user's rows and options to examples, a baseline prompt and a split."""
 
 import logging
-import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from bbt.data.examples import Examples, cell_text, find_labels, read_examples
+from bbt.data.examples import (
+    Examples,
+    accepted_answers,
+    cell_text,
+    find_labels,
+    read_examples,
+    read_solved,
+)
 from bbt.data.read import Rows, Table, read_table
 from bbt.data.split import Split, link, split_rows, text_keys
 from bbt.errors import InputError
+from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.template import SLOT, Template
-from bbt.prompts.verbalizer import LONGEST_LIST, Label, Verbalizer
+from bbt.prompts.verbalizer import Label, Verbalizer
+from bbt.runs.baseline import choose_instruction, choose_template, choose_words
 from bbt.runs.options import Options
+from bbt.scoring.choice import Named, find_metric, is_for_text, load_metric, metric_name
+from bbt.scoring.metrics import Metric
+from bbt.scoring.text_metrics import TextMetric, final_number
 from bbt.storage import digest
 from bbt.text import fold
 
 log = logging.getLogger(__name__)
-
-_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -36,125 +45,123 @@ class Task:
     baseline: Prompt
     label: str
     fingerprint: str
+    named_metric: Named
+    metric: Metric
+
+    @property
+    def metric_name(self) -> str:
+        return metric_name(self.named_metric)
+
+    @property
+    def writes(self) -> bool:
+        return self.baseline.writes
 
 
 def prepare_task(rows: Rows, options: Options) -> Task:
     table = read_table(rows)
     if not table.rows:
         raise InputError("The data holds no rows.")
-    label = _label_column(table, options)
-    labels = find_labels(table, label)
+    named = load_metric(options.metric) if options.metric else None
+    label = _answer_column(table, options)
+    options = options.model_copy(update={"task": options.task or _guess(table, label, named)})
+    text = options.task == "generate"
+    _check_options(options)
+    named = named or ("exact_match" if text else "accuracy")
+    metric, labels = find_metric(named, text=text), () if text else find_labels(table, label)
     group = table.find(options.group_by, "Check --group-by.") if options.group_by else None
-    baseline = _baseline(table, options, labels, label=label, group=group)
+    if text:
+        answers = [own[0] for own in accepted_answers(table, label)]
+    else:
+        answers = [cell_text(row.get(label)) for row in table.rows]
+    template = choose_template(table, options, answers, label=label, group=group)
     tables = [table]
     if not isinstance(options.holdout, float | None):
         tables.append(read_table(options.holdout))
-    parts = [
-        read_examples(t, baseline.template.columns, t.find(label, "It needs labels."), labels)
-        for t in tables
-    ]
-    examples = sum(parts[1:], parts[0])
-    for name in baseline.template.columns:
-        if not any(row[name] for row in examples.rows):
-            raise InputError(f"Column {name!r} is empty in every row. Name another in --template.")
+    examples = _read(tables, template.columns, label, labels)
     keys: list[Sequence[Hashable]] = [text_keys(examples)]
     if group:
-        named = [(t, t.find(group, "--group-by needs it.")) for t in tables]
-        keys.append([cell_text(r.get(name)).strip() or None for t, name in named for r in t.rows])
-    linked = link(*keys)
-    groups = np.empty(len(examples), int)
+        found = [(t, t.find(group, "--group-by needs it.")) for t in tables]
+        keys.append([cell_text(r.get(name)).strip() or None for t, name in found for r in t.rows])
+    linked, groups = link(*keys), np.empty(len(examples), int)
     for number, members in enumerate(linked):
         groups[members] = number
     split = _split(examples, linked, len(table.rows), labels, options)
-    fingerprint = digest(examples.rows, examples.targets.tolist(), keys[1:], len(table.rows))
-    return Task(replace(examples, groups=groups), split, baseline, label, fingerprint)
+    reader = _reader(examples.take(split.train + split.selection), labels, metric, options)
+    if text:
+        _check_metric(examples, named, metric)
+    solutions = [
+        (own.answers, [*map(cell_text, own.record.values())] * callable(named))
+        for own in examples.solutions
+    ]
+    known = solutions or examples.targets.tolist()
+    return Task(
+        replace(examples, groups=groups),
+        split,
+        Prompt(template, reader, choose_instruction(options, reader.choices)),
+        label,
+        digest(examples.rows, known, keys[1:], len(table.rows)),
+        named,
+        metric,
+    )
 
 
-def _label_column(table: Table, options: Options) -> str:
+def _answer_column(table: Table, options: Options) -> str:
     names = {column.casefold() for column in table.columns}
-    guess = "output" if "output" in names and "label" not in names else "label"
-    column = table.find(options.label or guess, "Name the answer column with --label.")
-    if (options.task or ("generate" if column.casefold() == "output" else "")) == "generate":
-        raise InputError(
-            f"bbt cannot yet optimize free-text answers. If {column!r} holds classes, add "
-            "--task classify."
-        )
-    return column
+    order = ["output", "label"] if options.task == "generate" else ["label", "output"]
+    guess = next((name for name in order if name in names), order[0])
+    return table.find(options.label or guess, "Name the answer column with --label.")
 
 
-def _baseline(
-    table: Table, options: Options, labels: tuple[Label, ...], *, label: str, group: str | None
-) -> Prompt:
-    verbalizer = _verbalizer(labels, options.label_words or {})
-    verbalizer = verbalizer.model_copy(update={"from_text": options.scoring == "text"})
-    instruction = options.instruction or ""
-    if options.template is not None:
-        template = Template(options.template)
-    else:
-        template = _plain_template(_input_columns(table, label, group))
-        choices = ", ".join(verbalizer.choices)
-        if options.instruction is None and len(choices) <= LONGEST_LIST:
-            instruction = f"Classify the text as one of: {choices}."
-    mend = "Change the template, or rename the column."
-    if any(table.find(column, mend) == label for column in template.columns):
-        raise InputError(
-            f"The template shows the model the answer column {label!r}. Write {{answer}} where "
-            "the answer goes."
-        )
-    return Prompt(template, verbalizer, instruction)
+def _guess(table: Table, column: str, metric: Named | None) -> Literal["classify", "generate"]:
+    """Under a name that settles nothing, answers that mostly occur once cannot be classes."""
+    if column.casefold() == "output" or (metric and is_for_text(metric)):
+        return "generate"
+    counts = Counter(fold(cell_text(row.get(column))) for row in table.rows)
+    lone = 2 * sum(count == 1 for count in counts.values()) > len(table.rows)
+    return "generate" if lone and column.casefold() != "label" else "classify"
 
 
-def _input_columns(table: Table, label: str, group: str | None) -> list[str]:
-    """The columns of the default prompt: not ids, which hide duplicates, nor the label renamed."""
-    labels = [fold(cell_text(row.get(label))) for row in table.rows]
-    columns = [name for name in table.columns if name not in (label, group)]
-    for name in list(columns):
-        cells = [cell_text(row.get(name)).strip() for row in table.rows]
-        if not any(cells):
-            reason = "is empty"
-        elif len(set(cells)) == len(set(labels)) == len(set(zip(cells, labels, strict=True))):
-            reason = "gives the label away"
-        elif len(set(cells)) == len(cells) and all(map(_IDENTIFIER.fullmatch, cells)):
-            reason = "looks like an id"
-        else:
-            continue
-        if len(columns) > 1:
-            columns.remove(name)
-            log.warning("Column %r %s, so it is not shown. --template can add it.", name, reason)
-    return columns
+def _check_options(options: Options) -> None:
+    if options.task == "generate" and options.label_words:
+        raise InputError("--label-words is for labels. If these are classes, add --task classify.")
+    if options.task == "classify" and options.max_output_tokens:
+        raise InputError("--max-output-tokens is for free text. Add --task generate, or drop it.")
 
 
-def _plain_template(columns: Sequence[str]) -> Template:
-    if not columns:
-        raise InputError("The data has no column of text beside its labels.")
-    if bad := [name for name in columns if name == SLOT or not name or {"{", "}"} & set(name)]:
-        raise InputError(
-            f"A template cannot name the column {bad[0]!r}. Rename it, or leave it out with "
-            "--template."
-        )
-    lines = [f"{name}: {{{name}}}" if len(columns) > 1 else f"{{{name}}}" for name in columns]
-    return Template("\n".join([*lines, "Label: {answer}."]))
+def _read(
+    tables: list[Table], columns: Sequence[str], label: str, labels: tuple[Label, ...]
+) -> Examples:
+    found = ((table, table.find(label, "It needs the answers.")) for table in tables)
+    first, *others = (
+        read_examples(table, columns, name, labels) if labels else read_solved(table, columns, name)
+        for table, name in found
+    )
+    examples = sum(others, first)
+    for name in columns:
+        if not any(row[name] for row in examples.rows):
+            raise InputError(f"Column {name!r} is empty in every row. Name another in --template.")
+    return examples
 
 
-def _verbalizer(labels: tuple[Label, ...], given: Mapping[Any, Sequence[str] | str]) -> Verbalizer:
-    """Words that the user gives count as written. Labels' own names count in any case."""
-    words: dict[str, tuple[str, ...]] = {
-        fold(cell_text(label)): (cell_text(label),) for label in labels
-    }
-    for label, own in given.items():
-        if fold(cell_text(label)) not in words:
+def _reader(
+    seen: Examples, labels: tuple[Label, ...], metric: Metric, options: Options
+) -> Verbalizer | Parser:
+    if isinstance(metric, TextMetric):
+        answers = [answer for solution in seen.solutions for answer in solution.answers]
+        return Parser.suiting(answers, whole=metric.lenient, room=options.max_output_tokens)
+    return choose_words(labels, options.label_words or {}).but(from_text=options.scoring == "text")
+
+
+def _check_metric(examples: Examples, named: Named, metric: Metric) -> None:
+    """Find what would fail halfway, while nothing is spent."""
+    for right in examples.solutions if named == "number_match" else ():
+        if all(final_number(answer) is None for answer in right.answers):
             raise InputError(
-                f"--label-words names {label!r}, which is not a label. The labels are "
-                f"{', '.join(map(repr, labels[:20]))}."
+                f"number_match needs a number in each answer: {right.answers[0]!r:.80}."
             )
-        stripped = [word.strip() for word in ([own] if isinstance(own, str) else own)]
-        if not stripped or not all(stripped):
-            raise InputError(f"--label-words gives {label!r} no word, or an empty one.")
-        words[fold(cell_text(label))] = tuple(dict.fromkeys(stripped))
-    verbalizer = Verbalizer(labels=labels, words=tuple(words.values()), any_case=not given)
-    if twice := [word for word in verbalizer.answers if verbalizer.answers.count(word) > 1]:
-        raise InputError(f"--label-words makes {twice[0]!r} stand for two labels.")
-    return verbalizer
+    if callable(named) and isinstance(metric, TextMetric) and metric.grade:
+        for output in (examples.solutions[0].answers[0], ""):
+            metric.grade(output, examples.solutions[0])
 
 
 def _split(

@@ -1,7 +1,5 @@
 """Fits a finished prompt to the classes' true shares, and its choice of label to the metric."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from bbt.arrays import Floats
@@ -21,11 +19,11 @@ def balanced(answerer: Answerer, trial: Trial | None, shares: Floats, metric: Me
     verbalizer, strength = answerer.verbalizer, _STRENGTHS[0]
     if not (calibration := verbalizer.calibration):
         return answerer
-    if trial and (kept := answered(trial.logprobs)):
+    if trial and (kept := answered(trial.results)):
         targets = trial.rows.targets[kept]
         shift = shares - log_prior(targets, len(shares))
         calibration = Calibration(scale=calibration.scale, bias=(calibration.bias + shift).tolist())
-        logits, weights = trial.logprobs[kept] + shift, np.exp(shift[targets])
+        logits, weights = trial.results[kept] + shift, np.exp(shift[targets])
 
         def score(strength: float) -> float:
             tallies = metric.tally(logits - strength * shares, targets)
@@ -34,4 +32,4 @@ def balanced(answerer: Answerer, trial: Trial | None, shares: Floats, metric: Me
         strength = max(_STRENGTHS, key=score)
     tilted = metric.weighs_classes and np.ptp(shares) > 0
     tilt = tuple((-strength * shares).tolist()) if tilted else None
-    return replace(answerer, verbalizer=verbalizer.but(calibration=calibration, tilt=tilt))
+    return answerer.reading(calibration=calibration, tilt=tilt)

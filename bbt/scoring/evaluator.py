@@ -1,8 +1,7 @@
-"""Scores prompts on rows, and keeps the results by row."""
+"""Scores the labels of prompts on rows, and keeps the results by row."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,27 +12,11 @@ from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
-from bbt.prompts.verbalizer import TIE_BREAK, unread
+from bbt.prompts.verbalizer import TIE_BREAK, log_softmax, unread
+from bbt.scoring.memory import Job, Memory, row_key
+from bbt.scoring.requests import scoring
+from bbt.scoring.thinker import Thinker
 from bbt.service.gateway import Gateway
-from bbt.service.protocol import ScoreRequest
-
-_ByRow = dict[tuple[str, ...], Replies]
-
-
-def request_for(prompt: Prompt, rows: Inputs, soft: Population | None = None) -> ScoreRequest:
-    if soft is None and prompt.soft:
-        soft = Population(prompt.soft)
-    words, readout = prompt.verbalizer, prompt.verbalizer.readout
-    return ScoreRequest(
-        prompt.render(rows),
-        words.answers,
-        soft,
-        words.any_case,
-        relative=True,
-        from_text=words.from_text,
-        top=readout.top if readout else 0,
-        top_only=bool(readout and readout.words is None),
-    )
 
 
 def answered(*scores: Floats) -> list[int]:
@@ -55,33 +38,17 @@ class Evaluator:
     """A row that the service refused has NaN for its scores. No row is asked about twice."""
 
     def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._memory: dict[tuple[str, str], list[tuple[Prompt, _ByRow]]] = defaultdict(list)
+        self._gateway, self.thinker = gateway, Thinker(gateway)
+        self.memory = Memory(self._buy)
 
     def population(self, prompt: Prompt, soft: Population, rows: Inputs) -> Floats:
         """Uncalibrated label scores, (members, rows, labels), with `soft` in the prompt."""
-        (logprobs,) = self._gateway.score([request_for(prompt, rows, soft)])
+        (logprobs,) = self._gateway.score([scoring(prompt, prompt.render(rows), soft)])
         return prompt.verbalizer.scores(logprobs)
 
-    def unasked(self, prompt: Prompt, rows: Inputs) -> Inputs:
-        """Those of the rows that have no reply yet, each once."""
-        known = self._known(prompt)
-        return list({key: row for row in rows if (key := _key(row)) not in known}.values())
-
-    def remembered(self, prompt: Prompt, rows: Inputs) -> int:
-        """How many of the first rows have replies."""
-        known = self._known(prompt)
-        return next((i for i, row in enumerate(rows) if _key(row) not in known), len(rows))
-
-    def replies(self, jobs: Sequence[tuple[Prompt, Inputs]]) -> list[Replies]:
+    def replies(self, jobs: Sequence[Job]) -> list[Replies]:
         """Of each prompt on its rows. Their scores are the label words', by label."""
-        new = [(prompt, some) for prompt, rows in jobs if (some := self.unasked(prompt, rows))]
-        bought = self._gateway.replies([request_for(prompt, rows) for prompt, rows in new])
-        for (prompt, rows), replies in zip(new, bought, strict=True):
-            replies = replace(replies, scores=_by_label(prompt, rows, replies.scores))
-            self._known(prompt).update((_key(r), replies[i : i + 1]) for i, r in enumerate(rows))
-        wanted = ((self._known(prompt), rows) for prompt, rows in jobs)
-        return [Replies.joined([known[_key(row)] for row in rows]) for known, rows in wanted]
+        return [*map(Replies.joined, self.memory.get(jobs))]
 
     def many(self, jobs: Sequence[tuple[Answerer, Inputs]]) -> list[Floats]:
         """Uncalibrated label scores, (rows, labels), of each answerer on its rows."""
@@ -97,20 +64,25 @@ class Evaluator:
     def scores(self, answerer: Answerer, rows: Inputs) -> Floats:
         return self.many([(answerer, rows)])[0]
 
-    def logprobs(self, answerer: Answerer, rows: Inputs) -> Floats:
-        """Log-probabilities of the labels, (rows, labels)."""
-        return answerer.verbalizer.read(self.scores(answerer, rows))
-
-    def _known(self, prompt: Prompt) -> _ByRow:
-        # A prompt has no hash, since its demonstrations' rows have none.
-        sent, alike = prompt.unfitted(), self._memory[prompt.template.text, prompt.instruction]
-        if (known := next((known for other, known in alike if other == sent), None)) is None:
-            alike.append((sent, known := {}))
-        return known
+    def _buy(self, jobs: list[Job]) -> Iterator[list[Replies]]:
+        asked = [[scoring(p, texts) for texts in self.thinker.texts(p, rows)] for p, rows in jobs]
+        bought = iter(self._gateway.replies([request for own in asked for request in own]))
+        for (prompt, rows), requests in zip(jobs, asked, strict=True):
+            samples = [next(bought) for _ in requests]
+            scores = _voted([_by_label(prompt, rows, sample.scores) for sample in samples])
+            replies = replace(samples[0], scores=scores)
+            yield [replies[i : i + 1] for i in range(len(rows))]
 
 
-def _key(row: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(row[name] for name in sorted(row))
+def _voted(samples: list[Floats]) -> Floats:
+    """The mean of the samples' probabilities. One that was refused or unread has no vote."""
+    if len(samples) == 1:
+        return samples[0]
+    stacked = np.array(samples)
+    silent = unread(stacked) | np.isnan(stacked[..., 0])
+    votes = np.where(silent[..., None], -np.inf, log_softmax(stacked))
+    pooled = log_softmax(np.logaddexp.reduce(votes, axis=0))
+    return np.where(silent.all(axis=0)[:, None], samples[0], pooled)
 
 
 def _by_label(prompt: Prompt, rows: Inputs, logprobs: Floats) -> Floats:
@@ -121,6 +93,6 @@ def _by_label(prompt: Prompt, rows: Inputs, logprobs: Floats) -> Floats:
     for i in np.flatnonzero(best.sum(axis=1) > 1).tolist():
         # A tie goes to a label drawn by the row's text, and not always to the first.
         tied = sorted(np.flatnonzero(best[i]), key=prompt.verbalizer.words.__getitem__)
-        draw = np.random.default_rng(zlib.crc32(repr(_key(rows[i])).encode()))
+        draw = np.random.default_rng(zlib.crc32(repr(row_key(rows[i])).encode()))
         scores[i, draw.choice(tied)] += TIE_BREAK
     return scores

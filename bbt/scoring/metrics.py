@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from bbt.arrays import Floats, Ints
-from bbt.errors import InputError
 
 
 @dataclass(frozen=True)
 class Metric:
-    tally: Callable[[Floats, Ints], Floats]  # (rows, labels) log-probabilities -> (rows, k)
+    """Its `results` are (rows, labels) log-probabilities, or for free text the rows' marks."""
+
+    tally: Callable[[Floats, Ints], Floats]  # results and targets -> (rows, k)
     finish: Callable[[Floats], Floats]  # (..., k) means of the tallies -> (...)
     higher_is_better: bool = True
-    of_labels: bool = True  # it sees only the label chosen for each row
+    of_labels: bool = True  # it sees only the answer given for each row
     weighs_classes: bool = False  # a rare class counts for more than its share
 
-    def score(self, logprobs: Floats, targets: Ints) -> float:
-        return float(self.finish(self.tally(logprobs, targets).mean(axis=0)))
+    def score(self, results: Floats, targets: Ints) -> float:
+        return float(self.finish(self.tally(results, targets).mean(axis=0)))
 
 
 def _correct(logprobs: Floats, targets: Ints) -> Floats:
@@ -37,7 +38,7 @@ def _counts(logprobs: Floats, targets: Ints) -> Floats:
     return np.concatenate([predicted * true, predicted, true], axis=1)
 
 
-def _mean(means: Floats) -> Floats:
+def first_mean(means: Floats) -> Floats:
     return means[..., 0]
 
 
@@ -58,14 +59,8 @@ def _mcc(means: Floats) -> Floats:
 
 
 METRICS = {
-    "accuracy": Metric(_correct, _mean),
+    "accuracy": Metric(_correct, first_mean),
     "macro_f1": Metric(_counts, _macro_f1, weighs_classes=True),
     "mcc": Metric(_counts, _mcc, weighs_classes=True),
-    "log_loss": Metric(_surprise, _mean, higher_is_better=False, of_labels=False),
+    "log_loss": Metric(_surprise, first_mean, higher_is_better=False, of_labels=False),
 }
-
-
-def find_metric(name: str) -> Metric:
-    if name not in METRICS:
-        raise InputError(f"Unknown metric {name!r}. Choose from {', '.join(METRICS)}.")
-    return METRICS[name]

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeFloat
 
 from bbt.storage import Record
 
-# The model whose prompt is optimized, and the one that writes candidates if that is another.
-Role = Literal["model", "proposer"]
+# The model whose prompt is optimized, another that writes candidates, and one that marks replies.
+Role = Literal["model", "proposer", "judge"]
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,8 @@ def open_backend(
         "api_key_env": api_key_env,
         "device": device,
         "dtype": dtype,
+        "max_wait": max_wait,
     }
-    options |= {"max_wait": max_wait}
     given = {key: value for key, value in options.items() if value is not None and key in takes}
     backend: Backend = adapter(name, **given)
     return backend

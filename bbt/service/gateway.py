@@ -5,21 +5,30 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 from typing import TypeVar, cast
 
 import numpy as np
 import safetensors.numpy
 
 from bbt.arrays import Floats
-from bbt.errors import InputError, ServiceError
+from bbt.errors import ServiceError
 from bbt.prompts.listing import Replies
 from bbt.prompts.reply import text_scores
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Caps, Role, Usage
 from bbt.service.dispatch import Dispatcher
 from bbt.service.ledger import Ledger
-from bbt.service.protocol import Backend, BatchBackend, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.protocol import (
+    Backend,
+    BatchBackend,
+    Facts,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    Sizes,
+    Written,
+)
 from bbt.service.remote import RemoteBackend
 from bbt.service.throttle import Throttle
 from bbt.storage import Record, digest
@@ -27,7 +36,7 @@ from bbt.storage import Record, digest
 R = TypeVar("R", bound=Record)
 
 # Bounds the work that one kill can lose, and the memory that one request holds.
-_TEXTS_A_REQUEST = 256
+_TEXTS_A_REQUEST, _WRITTEN_A_REQUEST = 256, 64
 # Stands in for log(0), so that sums and differences of scores stay numbers.
 _FLOOR = -1e4
 
@@ -59,7 +68,10 @@ class Gateway(ABC):
         """For requests of one member each, the scores and the listed tokens."""
 
     @abstractmethod
-    def generate(self, request: GenerateRequest) -> list[str]: ...
+    def write(self, requests: Sequence[GenerateRequest]) -> list[list[Written]]: ...
+
+    def generate(self, request: GenerateRequest) -> list[str]:
+        return [written.text for written in self.write([request])[0]]
 
     def checkpoint(self, key: str, array: Floats) -> Floats:
         """The array that was first stored under this key."""
@@ -87,29 +99,20 @@ def open_gateway(
     return _BatchGateway(backend, ledger, role, on_queries)
 
 
-def measure(backend: Backend, request: ScoreRequest | GenerateRequest) -> Sizes:
+def measure(backend: Backend, request: Request) -> Sizes:
     """The sizes of a request in the form in which a gateway would send it."""
-    if isinstance(request, ScoreRequest) and not isinstance(backend, RemoteBackend):
-        request = request.as_written() if request.from_text else request
+    if isinstance(request, ScoreRequest) and request.from_text:
+        request = request if isinstance(backend, RemoteBackend) else request.as_written()
     return backend.measure(request)
 
 
-def check_top(facts: Facts, top: int) -> None:
-    """A shorter list would shift every score of a readout, with no sign of it."""
-    if top > facts.top_tokens:
-        raise InputError(
-            f"This prompt reads the {top} likeliest tokens, and {facts.name} lists "
-            f"{facts.top_tokens or 'none'}. Use the model of its run."
-        )
-
-
-def estimate(backend: Backend, request: ScoreRequest | GenerateRequest) -> Usage:
+def estimate(backend: Backend, request: Request) -> Usage:
     return measure(backend, request).usage(getattr(request, "members", 1))
 
 
 def run_probe(
     backend: RemoteBackend,
-    sample: ScoreRequest | None,
+    sample: Request | None,
     ledger: Ledger,
     role: Role,
     throttle: Throttle,
@@ -120,7 +123,7 @@ def run_probe(
 
 
 class _RemoteGateway(Gateway):
-    """Each row is a call of its own, stored as it arrives."""
+    """A request goes in the parts that its backend asks for, each stored as it arrives."""
 
     def __init__(
         self,
@@ -160,12 +163,16 @@ class _RemoteGateway(Gateway):
             for grid in grids
         ]
 
-    def generate(self, request: GenerateRequest) -> list[str]:
-        jobs = [
-            partial(self._remote.write, text=text, request=request, sample=request.seed + i)
-            for i, text in enumerate(request.texts)
-        ]
-        return self._dispatcher.run(jobs, self._report)
+    def write(self, requests: Sequence[GenerateRequest]) -> list[list[Written]]:
+        asked = [(text, r, r.seed_of(i)) for r in requests for i, text in enumerate(r.texts)]
+        jobs = [partial(self._remote.write, text=t, request=r, sample=seed) for t, r, seed in asked]
+        written = self._dispatcher.run(jobs, self._report)
+        for (text, *_), one in zip(asked, written, strict=True):
+            self.refused.update([text.row] * (one.problem == "refused"))
+            self.cut.update([text.row] * one.cut)
+            self.trimmed.update([text] * one.trimmed)
+        replies = iter(written)
+        return [list(islice(replies, len(request.texts))) for request in requests]
 
 
 class _BatchGateway(Gateway):
@@ -177,15 +184,20 @@ class _BatchGateway(Gateway):
     def replies(self, requests: Sequence[ScoreRequest]) -> list[Replies]:
         return [Replies.joined([*map(self._list_part, _parts(r))]) for r in requests]
 
-    def generate(self, request: GenerateRequest) -> list[str]:
+    def write(self, requests: Sequence[GenerateRequest]) -> list[list[Written]]:
+        parts = (request.split(_WRITTEN_A_REQUEST) for request in requests)
+        return [[one for part in own for one in self._write_part(part)] for own in parts]
+
+    def _write_part(self, request: GenerateRequest) -> list[Written]:
         backend = cast(BatchBackend, self.backend)
 
         def buy(_: Usage) -> tuple[bytes, Usage]:
             written = backend.generate(request)
             usages = (Usage(1, one.input_tokens, one.output_tokens) for one in written)
-            return json.dumps([one.text for one in written]).encode(), sum(usages, Usage())
+            return json.dumps([(w.text, w.ended) for w in written]).encode(), sum(usages, Usage())
 
-        return list(json.loads(self._replay_or_buy(request, 1, buy)))
+        stored = json.loads(self._replay_or_buy(request, 1, buy))
+        return [Written(text, None if ended else "unfinished") for text, ended in stored]
 
     def _score_part(self, request: ScoreRequest) -> Floats:
         if request.from_text:
@@ -220,7 +232,7 @@ class _BatchGateway(Gateway):
 
     def _replay_or_buy(
         self,
-        request: ScoreRequest | GenerateRequest,
+        request: Request,
         members: int,
         buy: Callable[[Usage], tuple[bytes, Usage]],
     ) -> bytes:
@@ -241,7 +253,7 @@ def _parts(request: ScoreRequest) -> list[ScoreRequest]:
     return request.split(request.members, _TEXTS_A_REQUEST)[0]
 
 
-def _key(facts: Facts, request: ScoreRequest | GenerateRequest) -> str:
+def _key(facts: Facts, request: Request) -> str:
     parts: list[object] = [
         [facts.endpoint, facts.name, facts.revision],
         [astuple(text) for text in request.texts],
@@ -249,6 +261,7 @@ def _key(facts: Facts, request: ScoreRequest | GenerateRequest) -> str:
     if isinstance(request, GenerateRequest):
         soft = request.soft
         parts.append([request.max_tokens, request.temperature, request.seed])
+        parts.append([request.stops, request.one_seed])
     else:
         soft = request.soft.base if request.soft else None
         parts.append([request.answers, request.any_case, request.relative])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Protocol
+from typing import Literal, Protocol
 
 from pydantic import JsonValue
 
@@ -21,6 +21,7 @@ class Capability(StrEnum):
     CHOSEN_TOKENS = "chosen-token log-probabilities"
     TOP_TOKENS = "top-token log-probabilities"
     LABEL_PROBABILITIES = "label probabilities"
+    LIKELIHOOD = "the likelihood of a whole answer"
     MASK_FILLING = "mask filling"
     GENERATION = "text generation"
     SOFT_INPUT = "soft prompts at the input"
@@ -53,7 +54,11 @@ class Facts(Record):
 
 @dataclass(frozen=True, eq=False)
 class ScoreRequest:
-    """Every text under every soft prompt. Each pair is one query."""
+    """Every text under every soft prompt. Each pair is one query.
+
+    Without `answers`, a query has one score: that of writing one of its text's `expected` answers
+    and then stopping.
+    """
 
     texts: tuple[Rendered, ...]
     answers: tuple[str, ...]
@@ -67,6 +72,10 @@ class ScoreRequest:
     @property
     def members(self) -> int:
         return len(self.soft) if self.soft else 1
+
+    @property
+    def columns(self) -> int:
+        return len(self.answers) or 1
 
     @property
     def queries(self) -> int:
@@ -93,11 +102,27 @@ class ScoreRequest:
 
 @dataclass(frozen=True, eq=False)
 class GenerateRequest:
+    """A backend may stop writing once one of `stops` follows some text."""
+
     texts: tuple[Rendered, ...]
     max_tokens: int
     soft: SoftPrompt | None = None
     temperature: float = 0.0
     seed: int = 0
+    stops: tuple[str, ...] = ()
+    one_seed: bool = False  # for all texts, so that no row's sample depends on its place
+
+    def seed_of(self, place: int) -> int:
+        return self.seed if self.one_seed else self.seed + place
+
+    def split(self, texts: int) -> list["GenerateRequest"]:
+        starts = range(0, len(self.texts), texts)
+        return [
+            replace(self, texts=self.texts[i : i + texts], seed=self.seed_of(i)) for i in starts
+        ]
+
+
+Request = ScoreRequest | GenerateRequest
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +147,17 @@ class Generation:
     text: str
     input_tokens: int
     output_tokens: int
+    ended: bool = True  # by the model or a stop, and not for want of room
+
+
+@dataclass(frozen=True)
+class Written:
+    """A reply to one text. A refused one is empty."""
+
+    text: str
+    problem: Literal["refused", "unfinished"] | None = None
+    cut: bool = False
+    trimmed: bool = False  # answered only with fewer demonstrations
 
 
 class Backend(Protocol):
@@ -133,7 +169,7 @@ class Backend(Protocol):
     def tokenize(self, text: str) -> tuple[int, ...]:
         """The ids of plain text, without special tokens."""
 
-    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+    def measure(self, request: Request) -> Sizes:
         """Size a request without sending it. Raises `InputError` if it cannot be answered."""
 
 
@@ -148,4 +184,5 @@ class BatchBackend(Backend, Protocol):
     ) -> Replies:
         """Answers a request that has `top`. Needed only if `facts.top_tokens` is not zero."""
 
-    def generate(self, request: GenerateRequest) -> list[Generation]: ...
+    def generate(self, request: GenerateRequest) -> list[Generation]:
+        """A model that only fills masks fills one to `max_tokens` of them."""

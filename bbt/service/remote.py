@@ -9,7 +9,7 @@ from bbt.errors import ServiceError
 from bbt.prompts.listing import Replies
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price, Usage
-from bbt.service.protocol import Backend, Facts, GenerateRequest, ScoreRequest
+from bbt.service.protocol import Backend, Facts, GenerateRequest, Request, ScoreRequest, Written
 
 # The most queries that a probe may spend: for a task, and for a model that only writes.
 PROBE_QUERIES = 16
@@ -118,8 +118,8 @@ class RemoteBackend(Backend, ABC):
         """Make one attempt that ends within about `seconds`. Raises `Failure`."""
 
     @abstractmethod
-    def probe(self, ask: Ask, sample: ScoreRequest | None) -> Facts:
-        """Learn what the service does, and how best to score `sample`; without one, to write."""
+    def probe(self, ask: Ask, sample: Request | None) -> Facts:
+        """Learn what the service does, and how best to answer `sample`; without one, to write."""
 
     @abstractmethod
     def knowing(self, revision: str, findings: dict[str, Any] | None) -> Self:
@@ -133,5 +133,4 @@ class RemoteBackend(Backend, ABC):
     def answer(self, ask: Ask, request: ScoreRequest) -> Answered: ...
 
     @abstractmethod
-    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:
-        """The model's reply, which is empty if it was refused."""
+    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> Written: ...

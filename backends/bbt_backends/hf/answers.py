@@ -1,8 +1,9 @@
 """Which tokens spell each answer, and how their log-probabilities add up."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -26,20 +27,9 @@ class Answers:
     the window's tokens that so become part of the answers.
     """
 
-    def __init__(
-        self, text: Text, window: str, answers: Sequence[str], *, any_case: bool, mask: int | None
-    ) -> None:
-        opens_line = not window or window.endswith("\n")
-        alone = text.encode(window)
-        joined = [
-            [text.encode(window + form) for form in _forms(answer, any_case, opens_line)]
-            for answer in answers
-        ]
-        kept = min(shared_length(alone, forms[0]) for forms in joined)
-        self.dropped = alone[kept:]
-        spelled = _spellings(
-            answers, [[f[kept:] for f in fs if f[:kept] == alone[:kept]] for fs in joined]
-        )
+    def __init__(self, dropped: Tokens, spelled: list[list[Tokens]], mask: int | None) -> None:
+        """`spelled` holds each answer's spellings."""
+        self.dropped = dropped
         self._starts = np.cumsum([0, *map(len, spelled[:-1])])
         spellings = [spelling for forms in spelled for spelling in forms]
         self.longest = max(map(len, spellings))
@@ -51,6 +41,37 @@ class Answers:
         self.added_tokens = len(
             {b.fill[: i + 1] for b in self.branches for i in range(len(b.fill))}
         )
+
+    @classmethod
+    def of_words(
+        cls, text: Text, window: str, answers: Sequence[str], *, any_case: bool, mask: int | None
+    ) -> Self:
+        opens_line = not window or window.endswith("\n")
+        alone = text.encode(window)
+        joined = [
+            [text.encode(window + form) for form in _forms(answer, any_case, opens_line)]
+            for answer in answers
+        ]
+        kept = min(shared_length(alone, forms[0]) for forms in joined)
+        forms = [[f[kept:] for f in fs if f[:kept] == alone[:kept]] for fs in joined]
+        return cls(alone[kept:], _spellings(answers, forms), mask)
+
+    @classmethod
+    def of_expected(
+        cls,
+        text: Text,
+        window: str,
+        answers: Sequence[str],
+        *,
+        ended: Callable[[str], Tokens],
+        mask: int | None,
+    ) -> Self:
+        """One answer that any of these spells. `ended` gives a text's tokens and what ends it."""
+        alone, joined = text.encode(window), [ended(window + answer) for answer in answers]
+        kept = min(shared_length(alone, spelling[:-1]) for spelling in joined)
+        # A tokenizer can drop all of an answer's characters.
+        spellings = dict.fromkeys(spelling[kept:] or (0,) for spelling in joined)
+        return cls(alone[kept:], [list(spellings)], mask)
 
     def combine(self, reads: Floats) -> Floats:
         """(members, the branches' reads in order) -> (members, answers)."""

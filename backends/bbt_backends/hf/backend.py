@@ -9,25 +9,24 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.prompts.listing import Replies
-from bbt.prompts.soft import Population, SoftPrompt
+from bbt.prompts.soft import Placement, Population, SoftPrompt
 from bbt.prompts.template import Rendered
 from bbt.service.protocol import (
     Capability,
     Facts,
     GenerateRequest,
     Generation,
+    Request,
     ScoreRequest,
     Sizes,
 )
+from bbt_backends.hf import cloze
 from bbt_backends.hf.encode import Pass, Query
-from bbt_backends.hf.generate import generate
+from bbt_backends.hf.generate import TOP_TOKENS, generate
 from bbt_backends.hf.kinds import Kind, Model, Tokenizer
 from bbt_backends.hf.load import identify, load_checkpoint, make_encoder, pick_device
 from bbt_backends.hf.memory import is_out_of_memory
 from bbt_backends.hf.tune import tune
-
-# Longer lists gave a readout no more accuracy, and each token takes six bytes of a journal.
-_TOP_TOKENS = 1024
 
 
 class LocalBackend:
@@ -56,6 +55,7 @@ class LocalBackend:
         offered = {
             Capability.CHOSEN_TOKENS: True,
             Capability.TOP_TOKENS: True,
+            Capability.LIKELIHOOD: True,
             Capability.MASK_FILLING: kind is not Kind.CAUSAL,
             Capability.GENERATION: kind is not Kind.MASKED,
             Capability.SOFT_INPUT: True,
@@ -67,7 +67,7 @@ class LocalBackend:
             revision=revision,
             capabilities=tuple(capability for capability, has in offered.items() if has),
             engine=tuned.description,
-            top_tokens=min(_TOP_TOKENS, rows, len(tokenizer)),
+            top_tokens=min(TOP_TOKENS, rows, len(tokenizer)),
             vocabulary=min(rows, len(tokenizer)),
             width=width,
             start_tokens=len(self.encoder.opening),
@@ -92,7 +92,11 @@ class LocalBackend:
         with self.encoding:
             return self.encoder.text.encode(text)
 
-    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+    def measure(self, request: Request) -> Sizes:
+        if isinstance(request, GenerateRequest) and self.encoder.kind is Kind.MASKED:
+            gapped = self._gaps(request)
+            inputs = np.array([cloze.input_tokens(passes) for passes, _ in gapped], np.int64)
+            return Sizes(inputs, tuple(cut for _, cut in gapped), cloze.MOST_MASKS)
         if isinstance(request, GenerateRequest):
             opened = self.openers(request)
             inputs = np.array([len(one.ids) + len(one.decoder) for one, _ in opened], np.int64)
@@ -151,22 +155,27 @@ class LocalBackend:
         return Replies(by_member, names[places], logprobs)
 
     def generate(self, request: GenerateRequest) -> list[Generation]:
-        passes, tokenizer = [one for one, _ in self.openers(request)], self.encoder.text.tokenizer
+        text = self.encoder.text
+        if self.encoder.kind is Kind.MASKED:
+            gaps = [passes for passes, _ in self._gaps(request)]
+            with self._running:
+                return cloze.fill(self.engine, text, gaps, request.soft)
+        passes = [one for one, _ in self.openers(request)]
         with self._running:
-            return self.engine.shrinking(lambda: generate(self.engine, tokenizer, passes, request))
+            return generate(self.engine, text, passes, request)
 
     def openers(self, request: GenerateRequest) -> list[tuple[Pass, bool]]:
-        if Capability.GENERATION not in self.facts.capabilities:
-            raise InputError(f"{self.facts.name} is a masked model, and cannot generate text.")
-        self._check(request.soft)
-        placement = request.soft.placement if request.soft else None
+        placement = self._placement(request.soft)
         with self.encoding:
             return [self.encoder.opener(t, placement, request.max_tokens) for t in request.texts]
 
+    def _gaps(self, request: GenerateRequest) -> list[tuple[list[Pass], bool]]:
+        placement, most = self._placement(request.soft), min(request.max_tokens, cloze.MOST_MASKS)
+        with self.encoding:
+            return [self.encoder.gaps(text, placement, most) for text in request.texts]
+
     def _encode(self, request: ScoreRequest) -> list[tuple[Query, bool]]:
-        soft = request.soft.base if request.soft else None
-        self._check(soft)
-        placement = soft.placement if soft else None
+        placement = self._placement(request.soft.base if request.soft else None)
         answers = () if request.top_only else request.answers
         top = min(request.top, self.facts.top_tokens)
 
@@ -176,9 +185,9 @@ class LocalBackend:
 
         return [*map(encode, request.texts)]
 
-    def _check(self, soft: SoftPrompt | None) -> None:
+    def _placement(self, soft: SoftPrompt | None) -> Placement | None:
         if soft is None:
-            return
+            return None
         facts, (layers, _, width) = self.facts, soft.offsets.shape
         if (
             width != facts.width
@@ -190,12 +199,13 @@ class LocalBackend:
                 f"This soft prompt ({layers} layers, width {width}) was not made for {facts.name} "
                 f"({len(facts.scales)} layers, width {facts.width}). Use the model of its run."
             )
+        return soft.placement
 
 
 def is_relative(request: ScoreRequest, queries: Sequence[Query]) -> bool:
     """The normaliser cancels only between answers that are read at one position."""
     single = all(query.answers and query.answers.longest == 1 for query in queries)
-    return request.relative and not request.top and single
+    return request.relative and not request.top and single and bool(request.answers)
 
 
 def _scores(query: Query, reads: Floats, request: ScoreRequest) -> Floats:

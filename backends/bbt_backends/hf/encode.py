@@ -4,15 +4,15 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 from jinja2 import TemplateError
 
-from bbt.errors import InputError
+from bbt.errors import InputError, TooLong
 from bbt.prompts.soft import Placement
 from bbt.prompts.template import Rendered
-from bbt_backends.hf.answers import Answers
+from bbt_backends.hf.answers import Answers, shared_length
 from bbt_backends.hf.kinds import Kind, Tokenizer
 from bbt_backends.hf.text import Text, Tokens
 
@@ -44,6 +44,16 @@ class Pass:
     def length(self) -> int:
         return max(len(self.ids), len(self.decoder))
 
+    def asking_next(self, top: int, chosen: Tokens = ()) -> "Pass":
+        """Reads the `chosen` tokens and one more after its end, and lists the `top` there."""
+        at = len(self.decoder or self.ids) - 1
+        return replace(self, reads=tuple((at, token) for token in (*chosen, 0)), top=top)
+
+    def followed_by(self, token: int) -> "Pass":
+        if self.decoder:
+            return replace(self, decoder=(*self.decoder, token))
+        return replace(self, ids=(*self.ids, token))
+
 
 @dataclass(frozen=True)
 class Query:
@@ -72,6 +82,7 @@ class Encoder:
         self.opening = self.text.opening
         self._mask: int | None = tokenizer.mask_token_id
         self._sentinel: int | None = tokenizer.get_added_vocab().get("<extra_id_0>")
+        self._next_sentinel: int | None = tokenizer.get_added_vocab().get("<extra_id_1>")
         self._decoder_start: Tokens = ()
         if self.kind is Kind.MASKED and self._mask is None:
             raise InputError("This masked model's tokenizer has no mask token.")
@@ -95,7 +106,7 @@ class Encoder:
         top: int = 0,
     ) -> tuple[Query, bool]:
         """The passes that score a row's answers and list its top tokens, and whether it was cut."""
-        small = text.characters * max(1, len(answers)) <= _SMALL_QUERY
+        small = text.characters * max(1, len(answers or text.expected)) <= _SMALL_QUERY
         return (self._small_query if small else self._query)(text, answers, any_case, soft, top)
 
     def _query(
@@ -108,7 +119,10 @@ class Encoder:
     ) -> tuple[Query, bool]:
         def build(shown: Rendered) -> Query:
             context = self._context(shown)
-            query = self._build(context, answers, any_case, soft) if answers else Query((), None, 0)
+            spell = partial(self._answers, answers=answers, any_case=any_case)
+            if text.expected and not answers:
+                spell = partial(self._expected, text=text, context=context)
+            query = self._build(context, spell, soft) if answers or not top else Query((), None, 0)
             return self._listing(query, context, soft, top) if top else query
 
         return self._fit(text, build, lambda query: max(one.length for one in query.passes))
@@ -124,6 +138,17 @@ class Encoder:
             return max(len(one.ids), len(one.decoder or one.ids) + room)
 
         return self._fit(text, build, length)
+
+    def gaps(self, text: Rendered, soft: Placement | None, most: int) -> tuple[list[Pass], bool]:
+        """A masked model's passes with one mask at the slot, then two, up to `most`."""
+
+        def build(shown: Rendered) -> list[Pass]:
+            assert self._mask is not None
+            context = self._context(shown)
+            lead, fills = self._open_lead(context), ((self._mask,) * n for n in range(1, most + 1))
+            return [self._pass(context, lead, fill, ((0, 0),), soft) for fill in fills]
+
+        return self._fit(text, build, lambda passes: passes[-1].length)
 
     def chat_ids(self, messages: list[dict[str, str]], reply: str) -> Tokens:
         """The messages, and the words that begin the reply."""
@@ -153,9 +178,10 @@ class Encoder:
             return built, too_long < text.longest_field
         fitting, built = 0, build(text.cut(0))
         if length(built) >= self.limit:
-            raise InputError(
+            raise TooLong(
                 f"The prompt and its answer take {length(built)} of the model's {self.limit} "
-                "tokens, which leaves none for the row. Shorten the instruction or the template."
+                "tokens, which leaves none for the row. Shorten the instruction or the template, "
+                "or lower --max-output-tokens for free text."
             )
         while too_long - fitting > 1:
             middle = (fitting + too_long) // 2
@@ -197,8 +223,29 @@ class Encoder:
         return _Context(head, rest + gap + reply)
 
     def _find_answers(self, window: str, answers: tuple[str, ...], any_case: bool) -> Answers:
-        mask = self._mask if self.kind is Kind.MASKED else None
-        return Answers(self.text, window, answers, any_case=any_case, mask=mask)
+        return Answers.of_words(self.text, window, answers, any_case=any_case, mask=self._blank)
+
+    def _expected(self, window: str, text: Rendered, context: _Context) -> Answers:
+        def ended(written: str) -> Tokens:
+            tokens = self.text.encode(written)
+            if self.kind is Kind.MASKED:
+                return tokens
+            if self.chat:
+                return (*tokens, self.text.turn_end)
+            if context.infill:
+                return (*tokens, self._next_sentinel or self.text.tokenizer.eos_token_id)
+            if self.kind is Kind.SEQ2SEQ and not text.after[0].strip():
+                return (*tokens, self.text.tokenizer.eos_token_id)
+            # As a demonstration ends, since a mark can merge with the line break after it.
+            followed = self.text.encode(f"{written}{text.after[0]}\n\nA")
+            return followed[: shared_length(tokens, followed) + 1]
+
+        return Answers.of_expected(self.text, window, text.expected, ended=ended, mask=self._blank)
+
+    @property
+    def _blank(self) -> int | None:
+        """What stands in for each token of an answer that is being scored."""
+        return self._mask if self.kind is Kind.MASKED else None
 
     def _open_lead(self, context: _Context) -> Tokens:
         # A final space belongs to the word that the model is about to write.
@@ -206,7 +253,7 @@ class Encoder:
 
     def _listing(self, query: Query, context: _Context, soft: Placement | None, top: int) -> Query:
         """The query with a list of the slot's tokens, read in one of its passes if that can be."""
-        fill = (self._mask,) if self.kind is Kind.MASKED and self._mask is not None else ()
+        fill = () if self._blank is None else (self._blank,)
         own = self._pass(context, self._open_lead(context), fill, ((0, 0),), soft)
         for i, one in enumerate(query.passes):
             ids = one.ids[: len(own.ids)] if self.kind is Kind.CAUSAL else one.ids
@@ -217,14 +264,14 @@ class Encoder:
         return Query((*query.passes, replace(own, top=top)), query.answers, tokens)
 
     def _build(
-        self, context: _Context, words: tuple[str, ...], any_case: bool, soft: Placement | None
+        self, context: _Context, spell: Callable[[str], Answers], soft: Placement | None
     ) -> Query:
         lead = self.text.encode(context.open_text)
         # Only the last word can merge with an answer, and rows mostly share it.
         window = next(_LAST_WORD.finditer(context.open_text[-64:]))[0]
-        answers = self._answers(window, words, any_case)
+        answers = spell(window)
         if answers.dropped and lead[-len(answers.dropped) :] != answers.dropped:
-            answers = self._answers(context.open_text, words, any_case)
+            answers = spell(context.open_text)
         lead = lead[: len(lead) - len(answers.dropped)]
         passes = tuple(self._pass(context, lead, b.fill, b.reads, soft) for b in answers.branches)
         if self.kind is Kind.MASKED:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -104,8 +105,15 @@ class CausalEngine(PackedEngine):
     """Merges passes into a tree: a prompt is read once for all rows, a row for all answers."""
 
     name = "prefix tree"
-    prefixes: PrefixCache | None = None  # a server sets it
-    _cache: PrefixCache | None = None  # the same, while it serves the passes in hand
+    prefixes: PrefixCache | None = None
+
+    @contextmanager
+    def caching(self, prefixes: PrefixCache | None) -> Iterator[None]:
+        usual, self.prefixes = self.prefixes, prefixes
+        try:
+            yield
+        finally:
+            self.prefixes = usual
 
     def _run(
         self,
@@ -116,9 +124,9 @@ class CausalEngine(PackedEngine):
     ) -> Floats:
         cache = self.prefixes
         fits = cache and not soft and max(one.length for one in passes) <= cache.capacity
-        self._cache = cache if fits else None
         try:
-            return super()._run(passes, soft, relative, on_share)
+            with self.caching(cache if fits else None):
+                return super()._run(passes, soft, relative, on_share)
         except BaseException:
             if cache:
                 cache.clear()  # it names tokens whose values were never written
@@ -138,8 +146,8 @@ class CausalEngine(PackedEngine):
         yield group
 
     def _groups(self, passes: Sequence[Pass], members: int) -> Iterator[list[int]]:
-        if self._cache:
-            yield from self._cached_groups(passes, self._cache)
+        if self.prefixes:
+            yield from self._cached_groups(passes, self.prefixes)
             return
         paths = [_path(one) for one in passes]
         order = sorted(range(len(passes)), key=paths.__getitem__)
@@ -159,8 +167,8 @@ class CausalEngine(PackedEngine):
 
     def _lay_out(self, passes: Sequence[Pass]) -> Batch:
         """Passes come sorted, so each shares most with the one before and nodes lie depth-first."""
-        if self._cache:
-            new = Cached(self._cache, passes, self.device)
+        if self.prefixes:
+            new = Cached(self.prefixes, passes, self.device)
             extra = self._extra(new, new.depths)
             return self._batch(self.tensor([new.ids]), [], new.reads, len(new.ids), extra)
         nodes: list[tuple[int, int]] = []

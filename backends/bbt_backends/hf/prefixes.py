@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,14 +23,18 @@ class PrefixCache:
     When it is full it starts afresh. That costs one more reading of each prefix in use.
     """
 
-    def __init__(self, config: Any, size_bytes: int) -> None:
-        heads = config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        heads = getattr(config, "num_key_value_heads", None) or heads
-        self.capacity: int = size_bytes // (2 * 4 * config.num_hidden_layers * heads * width)
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # in tokens
         self.hits = 0  # tokens that were not read again
         self._slots: dict[tuple[int, int], int] = {}
         self._pools: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @classmethod
+    def of_size(cls, config: Any, size_bytes: int) -> Self:
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        heads = getattr(config, "num_key_value_heads", None) or heads
+        return cls(size_bytes // (2 * 4 * config.num_hidden_layers * heads * width))
 
     def clear(self) -> None:
         self._slots.clear()

@@ -1,7 +1,8 @@
 """Tokenizes text so that it stays text."""
 
 import re
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import cache, cached_property, lru_cache
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -61,6 +62,12 @@ class Text:
         spelled = self.tokenizer.decode([*self._word, token], clean_up_tokenization_spaces=False)
         return str(spelled).lstrip().removeprefix("a")
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def is_word(self, token: int) -> bool:
+        return token not in self._ids.values() and any(map(str.isalnum, self.spell(token)))
+
     def spelled_bytes(self, token: int) -> bytes:
         """Also of a token that is only a part of a character."""
         if "\ufffd" not in (spelled := self.spell(token)):
@@ -72,14 +79,7 @@ class Text:
 
     def chat(self, messages: list[dict[str, str]]) -> tuple[Tokens, str]:
         """Apply the chat template: the ids up to its last special token, and the text after."""
-        stand_ins = [{**message, "content": f"\0{i}\0"} for i, message in enumerate(messages)]
-        frame = self.tokenizer.apply_chat_template(
-            stand_ins,
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
-        )
+        frame = self._frame([message["role"] for message in messages])
 
         def fill(part: str) -> str:
             return re.sub(r"\0(\d+)\0", lambda found: messages[int(found[1])]["content"], part)
@@ -89,3 +89,20 @@ class Text:
         for i, part in enumerate(parts):
             ids += [self._ids[part]] if i % 2 else self.encode(fill(part))
         return tuple(ids), fill(rest)
+
+    @cached_property
+    def turn_end(self) -> int:
+        """The token that follows a reply in the chat template."""
+        after = self._frame(["user", "assistant", "user"]).partition("\x001\0")[2]
+        found = self._markers.search(after)
+        return int(self._ids[found[0]] if found else self.tokenizer.eos_token_id)
+
+    def _frame(self, roles: list[str]) -> str:
+        frame: str = self.tokenizer.apply_chat_template(
+            [{"role": role, "content": f"\0{i}\0"} for i, role in enumerate(roles)],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
+        )
+        return frame

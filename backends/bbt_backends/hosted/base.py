@@ -153,8 +153,8 @@ class HostedBackend(RemoteBackend, Generic[F]):
         (text,) = request.texts
         reading = self.score_text(ask, text, request)
         replies = Replies.of(reading.scores[None], [reading.listed], request.top)
-        sent = reading.sent
-        return Answered(replies, [sent.fields != text.fields], [len(sent.shown) < len(text.shown)])
+        cut, trimmed = shortened(text, reading.sent)
+        return Answered(replies, [cut], [trimmed])
 
     @abstractmethod
     def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading: ...
@@ -197,6 +197,11 @@ class HostedBackend(RemoteBackend, Generic[F]):
     @abstractmethod
     def _parse(self, call: Call, body: dict[str, Any]) -> Any:
         """The content to store, or None for a refusal."""
+
+
+def shortened(text: Rendered, sent: Rendered) -> tuple[bool, bool]:
+    """Whether the row was cut, and whether demonstrations were left out."""
+    return sent.fields != text.fields, len(sent.shown) < len(text.shown)
 
 
 @lru_cache(maxsize=16)

@@ -7,7 +7,15 @@ import numpy as np
 from bbt.errors import InputError
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price
-from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.protocol import (
+    Capability,
+    Facts,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    Sizes,
+    Written,
+)
 from bbt.service.remote import Ask, Call, Failure
 from bbt_backends.hosted.base import Counting, HostedBackend, Reading
 from bbt_backends.hosted.prices import listed_price
@@ -28,8 +36,8 @@ class DecisionsBackend(HostedBackend[Counting]):
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint, product="decisions")
 
-    def probe(self, ask: Ask, sample: ScoreRequest | None) -> Facts:
-        if sample is None:
+    def probe(self, ask: Ask, sample: Request | None) -> Facts:
+        if not isinstance(sample, ScoreRequest):
             raise self._cannot_write()
         sized, models = [], set()
         for request in (_GREETING, sample):
@@ -43,7 +51,7 @@ class DecisionsBackend(HostedBackend[Counting]):
         findings = self.findings.fitted(sized[0], sized[1:])
         return self.knowing(self.revision_of(models), findings.model_dump()).facts
 
-    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+    def measure(self, request: Request) -> Sizes:
         if isinstance(request, GenerateRequest) or request.from_text:
             raise self._cannot_write()
         if request.soft:
@@ -65,7 +73,7 @@ class DecisionsBackend(HostedBackend[Counting]):
         floor = min(_ROUNDED_AWAY, chances[chances > 0].min() / 2)
         return Reading(np.log(np.maximum(chances, floor)), sent)
 
-    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:
+    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> Written:
         raise self._cannot_write()
 
     def _cannot_write(self) -> InputError:

@@ -7,11 +7,20 @@ from typing import Any
 import numpy as np
 
 from bbt.errors import InputError
+from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price
-from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.protocol import (
+    Capability,
+    Facts,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    Sizes,
+    Written,
+)
 from bbt.service.remote import Ask, Call
-from bbt_backends.hosted.base import HostedBackend, Reading
+from bbt_backends.hosted.base import HostedBackend, Reading, shortened
 from bbt_backends.hosted.dialect import Dialect
 from bbt_backends.hosted.prices import listed_price
 from bbt_backends.hosted.probe import TOKENIZE, Probe
@@ -31,12 +40,12 @@ class OpenAIBackend(HostedBackend[Dialect]):
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
 
-    def probe(self, ask: Ask, sample: ScoreRequest | None) -> Facts:
+    def probe(self, ask: Ask, sample: Request | None) -> Facts:
         probe = Probe(self, ask)
         dialect = probe.run(sample)
         return self.knowing(self.revision_of(probe.models), dialect.model_dump(mode="json")).facts
 
-    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+    def measure(self, request: Request) -> Sizes:
         if request.soft:
             raise InputError(f"{self.facts.name} takes no soft prompt. Use the model of its run.")
         dialect, answers, prompts = self.findings, getattr(request, "answers", ()), 1
@@ -48,10 +57,12 @@ class OpenAIBackend(HostedBackend[Dialect]):
             output = dialect.output_tokens
         tokens = [prompts * dialect.expected(dialect.parts(t, answers)) for t in request.texts]
         sizes = Sizes(np.array(tokens, np.int64), (False,) * len(tokens), output)
-        if isinstance(request, GenerateRequest) or not tokens:
+        if not tokens:
             return sizes
-        largest = dialect.scoring_call(self.model, request.texts[sizes.tokens.argmax()], request)
-        return replace(sizes, reserved=largest.most)
+        largest = request.texts[sizes.tokens.argmax()]
+        if isinstance(request, GenerateRequest):
+            return replace(sizes, reserved=dialect.most(dialect.parts(largest), output))
+        return replace(sizes, reserved=dialect.scoring_call(self.model, largest, request).most)
 
     def score_text(self, ask: Ask, text: Rendered, request: ScoreRequest) -> Reading:
         dialect = self.findings
@@ -66,15 +77,21 @@ class OpenAIBackend(HostedBackend[Dialect]):
         steps = reply.content["steps"] if dialect.top and not request.from_text else []
         return Reading(read_scores(written, steps, request.answers), sent, first_list(steps))
 
-    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:
+    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> Written:
         dialect = self.findings
 
         def call_for(shown: Rendered) -> Call:
             room, temperature = request.max_tokens, request.temperature
             return dialect.writing_call(self.model, shown, room, temperature, sample)
 
-        reply, sent = self.fitting(ask, replace(text, after=("",)), call_for)
-        return "" if reply.problem else str(reply.content["text"].removeprefix(dialect.lead(sent)))
+        reply, sent = self.fitting(ask, text, call_for)
+        if reply.problem:
+            return Written("", "refused")
+        written = reply.content["text"].removeprefix(dialect.lead(sent))
+        # `stop` is not sent: some models reject it, and a reply may open with a line break.
+        _, stopped = before_stop(without_thought(written), request.stops)
+        unfinished = reply.content["cut_off"] and not stopped
+        return Written(written, "unfinished" if unfinished else None, *shortened(text, sent))
 
     def _describe(self) -> tuple[tuple[Capability, ...], str]:
         dialect = self.findings

@@ -11,7 +11,7 @@ import numpy as np
 from bbt.prompts.reply import find_answer, names_all
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
-from bbt.service.protocol import ScoreRequest
+from bbt.service.protocol import GenerateRequest, Request, ScoreRequest
 from bbt.service.remote import (
     PROBE_QUERIES,
     WRITER_PROBE_QUERIES,
@@ -73,9 +73,10 @@ class Probe:
         self._sized: list[tuple[list[str], int]] = []
         self.models: set[str] = set()
 
-    def run(self, sample: ScoreRequest | None) -> Dialect:
+    def run(self, sample: Request | None) -> Dialect:
         self._left = PROBE_QUERIES if sample else WRITER_PROBE_QUERIES
-        self._dialect = Dialect(top=0) if sample is None or sample.from_text else Dialect()
+        scores = isinstance(sample, ScoreRequest) and not sample.from_text
+        self._dialect = Dialect() if scores else Dialect(top=0)
         with suppress(_Spent):
             first = self._greet()
             if first["thought"] or (first["cut_off"] and not first["text"].strip()):
@@ -84,7 +85,9 @@ class Probe:
                 self._find_prefill()
             if first["cache_writes"]:
                 self._adopt(self._dialect.but(explicit_cache=True))
-            if sample:
+            if isinstance(sample, GenerateRequest):
+                self._size(sample)
+            elif sample:
                 self._widen(first, sample)
                 self._fit_to(sample)
         return self._concluded()
@@ -155,6 +158,15 @@ class Probe:
             if reply and reply["text"].removeprefix(_LEAD).lstrip().startswith("laz"):
                 self._dialect = dialect
                 return
+
+    def _size(self, sample: GenerateRequest) -> None:
+        """See how many tokens the user's own rows take."""
+        dialect = self._dialect
+        call_for = partial(dialect.writing_call, self._model, room=1, temperature=0, sample=0)
+        for text in sample.texts:
+            reply, sent = self._backend.fitting(self._ask, text, call_for)
+            if not reply.problem:
+                self._sized.append((dialect.parts(sent), reply.usage.input_tokens))
 
     def _widen(self, first: Completion, sample: ScoreRequest) -> None:
         """Look for more than the first reply listed: chosen tokens, or a longer list."""

@@ -4,12 +4,12 @@ import logging
 import threading
 from copy import copy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import JsonValue, ValidationError
 
-from bbt.errors import InputError, explain
+from bbt.errors import InputError, TooLong, explain
 from bbt.prompts.listing import Replies
 from bbt.prompts.reply import text_scores
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
@@ -17,7 +17,15 @@ from bbt.prompts.template import Rendered
 from bbt.service.budget import Caps, Usage
 from bbt.service.dispatch import Dispatcher
 from bbt.service.ledger import Ledger
-from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.protocol import (
+    Capability,
+    Facts,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    Sizes,
+    Written,
+)
 from bbt.service.remote import (
     Answered,
     Ask,
@@ -36,7 +44,6 @@ from bbt_backends.server import wire
 
 log = logging.getLogger(__name__)
 
-Request = ScoreRequest | GenerateRequest
 # Bounds the work that one lost reply wastes.
 _MOST_ROWS = 256
 # The most bytes that JSON makes of a character.
@@ -56,7 +63,7 @@ _ANY_MODEL = Facts(
 )
 
 
-class Unfit(InputError, Failure):
+class Unfit(TooLong, Failure):
     """The server will never take this request, and has not billed it."""
 
 
@@ -105,7 +112,7 @@ class ServedBackend(RemoteBackend):
             raise InputError(f"The stored findings are damaged: {explain(error)}.") from error
         return known
 
-    def probe(self, ask: Ask, sample: ScoreRequest | None) -> Facts:
+    def probe(self, ask: Ask, sample: Request | None) -> Facts:
         try:
             known = self.knowing("", ask(Call("bbt/info", {}, Usage())).content)
         except Rejected as error:
@@ -153,7 +160,7 @@ class ServedBackend(RemoteBackend):
         longest = int(self.measure(request).tokens.max())
         if request.from_text:
             return 1, 1
-        numbers = wire.MOST_NUMBERS // (len(request.answers) + request.top)
+        numbers = wire.MOST_NUMBERS // (request.columns + request.top)
         queries = max(1, min(numbers, self._limits.max_tokens // max(1, longest)))
         members = min(request.members, wire.MOST_MEMBERS, queries)
         return members, min(self._rows_at_once(request), queries // members)
@@ -161,14 +168,17 @@ class ServedBackend(RemoteBackend):
     def answer(self, ask: Ask, request: ScoreRequest) -> Answered:
         sizes, whole = self.measure(request), [False] * len(request.texts)
         if request.from_text:
-            reply = self.write(ask, request.texts[0], request.as_written(), 0)
+            reply = self.write(ask, request.texts[0], request.as_written(), 0).text
             return Answered(Replies.of(text_scores(reply, request.answers)[None]), sizes.cut, whole)
         content = ask(self._call(request, sizes.usage(request.members))).content
         return Answered(Replies.unpacked(wire.from_text(content["replies"])), sizes.cut, whole)
 
-    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> str:
+    def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> Written:
         one = replace(request, texts=(text,), seed=sample if request.temperature else 0)
-        return str(ask(self._call(one, self.measure(one).usage())).content["texts"][0])
+        sizes = self.measure(one)
+        content = ask(self._call(one, sizes.usage())).content
+        problem: Literal["unfinished"] | None = None if content["ended"][0] else "unfinished"
+        return Written(content["texts"][0], problem, sizes.cut[0])
 
     def send(self, call: Call, seconds: float) -> Reply:
         for held in (self._sent, set()):
@@ -202,9 +212,10 @@ class ServedBackend(RemoteBackend):
     def _rows_at_once(self, request: Request) -> int:
         info, soft = self._limits, _base(request)
         longest = max(text.cut(info.longest_field).characters for text in request.texts) + 16
+        passes = len(getattr(request, "answers", " ")) or wire.MOST_EXPECTED
         # Half the body is left for tensors, if there are any.
         room = min(info.max_characters, info.max_body // _BYTES_A_CHARACTER // (2 if soft else 1))
-        room = min(room, wire.MOST_PASSED // len(getattr(request, "answers", " ")))
+        room = min(room, wire.MOST_PASSED // passes)
         return max(1, min(_MOST_ROWS, info.max_rows, room // longest))
 
     def _call(self, request: Request, most: Usage | None) -> Call:
@@ -219,7 +230,7 @@ class ServedBackend(RemoteBackend):
                 fields | dict(_options(request))
             )
         except ValidationError as error:
-            raise InputError(f"bbt serve cannot take this prompt: {explain(error)}.") from error
+            raise TooLong(f"bbt serve cannot take this prompt: {explain(error)}.") from error
         content = body.model_dump(mode="json", exclude_defaults=True)
         route = "bbt/score" if scores else "bbt/generate"
         return Call(route, content, most or Usage(), attachments=attached)
@@ -254,5 +265,5 @@ def _without_vectors(request: Request) -> Request:
 
 
 def _options(request: Request) -> tuple[tuple[str, Any], ...]:
-    local = ("texts", "soft", "from_text")
+    local = ("texts", "soft", "from_text", "one_seed")
     return tuple(item for item in vars(request).items() if item[0] not in local)

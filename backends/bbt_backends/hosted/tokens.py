@@ -17,7 +17,7 @@ from bbt.errors import InputError
 from bbt.prompts.soft import Placement, Population, SoftPrompt
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
-from bbt.service.protocol import Capability, Facts, GenerateRequest, ScoreRequest, Sizes
+from bbt.service.protocol import Capability, Facts, GenerateRequest, Request, ScoreRequest, Sizes
 from bbt.service.remote import Ask, Call, Failure, Rejected
 from bbt_backends.hosted.base import Reading
 from bbt_backends.hosted.connection import versioned
@@ -96,8 +96,8 @@ class TokenBackend(OpenAIBackend):
         with _tokenizing:
             return self._encoder.text.encode(text)
 
-    def probe(self, ask: Ask, sample: ScoreRequest | None) -> Facts:
-        scores = sample is not None and not sample.from_text
+    def probe(self, ask: Ask, sample: Request | None) -> Facts:
+        scores = isinstance(sample, ScoreRequest) and not sample.from_text
         writing = super().probe(ask, None if scores else sample)
         found = Findings.model_validate(writing.findings).model_copy(update={"scale": 0.0})
         if not scores:
@@ -117,7 +117,7 @@ class TokenBackend(OpenAIBackend):
         found = found.model_copy(update=known._tried(noting))
         return self.knowing(self.revision_of(models), found.model_dump(mode="json")).facts
 
-    def measure(self, request: ScoreRequest | GenerateRequest) -> Sizes:
+    def measure(self, request: Request) -> Sizes:
         if isinstance(request, GenerateRequest) or request.from_text:
             return super().measure(request)
         queries = [self._query(text, request) for text in request.texts]

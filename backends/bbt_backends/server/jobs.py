@@ -19,6 +19,7 @@ class Completion:
     top_p: float = 1.0
     seed: int | tuple[int, int] | None = None
     stop: tuple[str, ...] = ()
+    stop_after_text: tuple[str, ...] = ()  # a reply may open with these, and they are kept
     top: int = 0
     chosen: tuple[int, ...] = ()  # listed in place of the top tokens
     echo: bool = False

@@ -37,7 +37,7 @@ class Replica:
         backend.facts = backend.facts.model_copy(update={"name": settings.public_name})
         self._cache = None
         if isinstance(engine := backend.engine, CausalEngine) and settings.cache_mib:
-            self._cache = PrefixCache(engine.model.config, settings.cache_mib * MIB)
+            self._cache = PrefixCache.of_size(engine.model.config, settings.cache_mib * MIB)
             engine.prefixes = self._cache
         self._writer = Writer(backend, self._batcher, self._cache)
         # A search names the same subspaces in every generation, and drawing one takes a second.
@@ -79,14 +79,15 @@ class Replica:
             running = self._batcher.thread.submit(self._backend.generate, request)
             return await asyncio.wrap_future(running)
         job = Completion("", max_tokens=request.max_tokens, temperature=request.temperature)
+        job = replace(job, stop_after_text=request.stops)
         opened = await asyncio.to_thread(self._backend.openers, request)
         writers = (
-            self._writer.write(one, replace(job, seed=request.seed + i))
+            self._writer.write(one, replace(job, seed=request.seed_of(i)))
             for i, (one, _) in enumerate(opened)
         )
         return [
-            Generation(one.text.decode(errors="replace"), one.input_tokens, one.output_tokens)
-            for one in await _together(writers)
+            Generation(w.text.decode(errors="replace"), w.input_tokens, w.output_tokens, w.ended)
+            for w in await _together(writers)
         ]
 
     async def complete(self, jobs: list[Completion]) -> list[Written]:

@@ -56,14 +56,17 @@ def routes(model: Model, info: wire.Info, metrics: Metrics) -> APIRouter:
     @router.post("/score")
     async def score(body: wire.Score) -> wire.Answered:
         options = body.model_dump(include={"any_case", "relative", "top", "top_only"})
-        request = ScoreRequest(
-            body.texts(info, len(body.answers)), body.answers, population(body), **options
-        )
+        texts = body.texts(info, len(body.answers) or wire.MOST_EXPECTED)
+        request = ScoreRequest(texts, body.answers, population(body), **options)
+        if not body.answers and (body.top or not all(text.expected for text in texts)):
+            raise InputError(
+                "Without `answers`, each row needs `expected`, and `top` is not given."
+            )
         if body.top > facts.top_tokens or (body.top and request.members > 1):
             raise InputError(f"`top` may be {facts.top_tokens} at most, and under one prompt only.")
         if body.top_only and not body.top:
             raise InputError("`top_only` needs `top`.")
-        if request.queries * (len(body.answers) + body.top) > wire.MOST_NUMBERS:
+        if request.queries * (request.columns + body.top) > wire.MOST_NUMBERS:
             raise wire.TooLarge(f"A reply may hold {wire.MOST_NUMBERS:,} log-probabilities.")
         sizes = await sized(request, dry_run=body.dry_run)
         if body.dry_run:
@@ -82,6 +85,7 @@ def routes(model: Model, info: wire.Info, metrics: Metrics) -> APIRouter:
             soft.base if soft else None,
             body.temperature,
             body.seed,
+            body.stops,
         )
         sizes = await sized(request, dry_run=body.dry_run)
         if body.dry_run:
@@ -89,6 +93,7 @@ def routes(model: Model, info: wire.Info, metrics: Metrics) -> APIRouter:
         written = await model.generate(request)
         output = sum(one.output_tokens for one in written)
         metrics.count(len(written), sizes.usage().input_tokens, output)
-        return answered(sizes, texts=[one.text for one in written], output_tokens=output)
+        texts, ended = [one.text for one in written], [one.ended for one in written]
+        return answered(sizes, texts=texts, ended=ended, output_tokens=output)
 
     return router

@@ -24,9 +24,10 @@ LARGEST_SUBSPACE = 1 << 28
 MOST_NUMBERS = 1 << 22
 # A request's characters times its answers, since each answer can take a pass over its row.
 MOST_PASSED = 1 << 26
-MOST_ROWS, _MOST_KEYS = 16_384, 256
+MOST_ROWS, MOST_EXPECTED, _MOST_KEYS = 16_384, 16, 256
 Words = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Answer = Annotated[str, Field(min_length=1, max_length=512)]
+Filled = Annotated[str, Field(min_length=1, max_length=LONGEST_TEXT)]
 Count = Annotated[int, Field(ge=0, le=1 << 31)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 Tensor = Annotated[str, Field(description="Base64 of safetensors, with one float32 `array`")]
@@ -68,7 +69,7 @@ class Example(Body):
 
     before: tuple[Words, ...] = Field(min_length=1, max_length=257)
     after: tuple[Words, ...] = Field(min_length=1, max_length=257)
-    answer: Answer
+    answer: Filled
 
     @model_validator(mode="after")
     def _check_turns(self) -> Self:
@@ -94,8 +95,8 @@ class Frame(Body):
             {"instruction": text.instruction, "inline": text.inline, **fields}
         )
 
-    def fill(self, fields: Sequence[str]) -> Rendered:
-        cut = len(self.before) - 1
+    def fill(self, row: "Row") -> Rendered:
+        fields, cut = row.fields, len(self.before) - 1
         if len(fields) != cut + len(self.after) - 1:
             raise InputError("A row's fields do not match the gaps of its frame.")
         before, after = (
@@ -103,12 +104,13 @@ class Frame(Body):
             for own, between in ((self.before, fields[:cut]), (self.after, fields[cut:]))
         )
         shown = tuple((Rendered("", one.before, one.after), one.answer) for one in self.shown)
-        return Rendered(self.instruction, before, after, shown, self.inline)
+        return Rendered(self.instruction, before, after, shown, self.inline, expected=row.expected)
 
 
 class Row(Body):
     frame: Count = 0
     fields: tuple[Words, ...] = Field(max_length=256)
+    expected: tuple[Filled, ...] = Field((), max_length=MOST_EXPECTED)
 
 
 class Seeded(Body):
@@ -194,7 +196,10 @@ class Rows(Body):
     def framed(texts: Sequence[Rendered]) -> dict[str, object]:
         frames: dict[Frame, int] = {}
         places = [frames.setdefault(Frame.of(text), len(frames)) for text in texts]
-        rows = [Row(frame=at, fields=text.fields) for at, text in zip(places, texts, strict=True)]
+        rows = [
+            Row(frame=at, fields=text.fields, expected=text.expected)
+            for at, text in zip(places, texts, strict=True)
+        ]
         return {"frames": tuple(frames), "rows": rows}
 
     def texts(self, info: Info, answers: int = 1) -> tuple[Rendered, ...]:
@@ -204,16 +209,19 @@ class Rows(Body):
             raise InputError("A row names a frame that the request lacks.")
         texts, characters, most = [], 0, min(info.max_characters, MOST_PASSED // answers)
         for row in self.rows:
-            texts.append(self.frames[row.frame].fill(row.fields))
+            texts.append(self.frames[row.frame].fill(row))
             if (characters := characters + texts[-1].characters) > most:
                 raise TooLarge(f"This request's prompts may hold {most:,} characters.")
         return tuple(texts)
 
 
 class Score(Rows):
-    """Every row under every member of the population."""
+    """Every row under every member of the population.
 
-    answers: tuple[Answer, ...] = Field(min_length=1, max_length=MOST_ANSWERS)
+    Without `answers`, a query's one score is that of writing one of the row's `expected` answers.
+    """
+
+    answers: tuple[Answer, ...] = Field((), max_length=MOST_ANSWERS)
     any_case: bool = False
     relative: bool = Field(False, description="A query's scores may be off by one constant")
     top: Count = Field(0, description="Also list this many tokens. Not with a population")
@@ -224,6 +232,7 @@ class Generate(Rows):
     max_tokens: int = Field(ge=1, le=MOST_OUTPUT)
     temperature: float = Field(0.0, ge=0, le=10)
     seed: int = Field(0, ge=0, lt=1 << 63)
+    stops: tuple[Filled, ...] = Field((), max_length=16)
 
 
 class Tokenize(Body):
@@ -238,6 +247,7 @@ class Answered(Record):
     cut: tuple[bool, ...] = ()
     replies: str = ""
     texts: tuple[str, ...] = ()
+    ended: tuple[bool, ...] = Field((), description="False where `max_tokens` cut a text off")
     output_tokens: int = 0
 
 

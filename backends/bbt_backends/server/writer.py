@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import numpy as np
 from jinja2 import TemplateError
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
+from bbt.prompts.reply import before_stop
 from bbt_backends.hf.backend import LocalBackend
 from bbt_backends.hf.encode import CHARACTERS_A_TOKEN, Pass
-from bbt_backends.hf.generate import stop_tokens
+from bbt_backends.hf.generate import draw, stop_tokens
 from bbt_backends.hf.kinds import Kind
 from bbt_backends.hf.prefixes import PrefixCache
 from bbt_backends.server.batcher import Batcher
@@ -64,25 +64,24 @@ class Writer:
         async with self._admitted(one, room):
             while len(steps) < room and not ended:
                 steps.append(step := await self._step(one, job, rng, first=not steps))
-                grown = {"decoder" if one.decoder else "ids": (*(one.decoder or one.ids), step.id)}
-                one = replace(one, **grown)  # type: ignore[arg-type]
+                one = one.followed_by(step.id)
                 if step.id in self._stops:
                     return Written(text, inputs, len(steps), echoed + steps[:-1], ended=True)
                 text += step.token.spelled
                 if ends := [at for stop in job.stop if (at := text.find(stop.encode())) >= 0]:
                     text, ended = text[: min(ends)], True
+                ended = ended or before_stop(text.decode(errors="replace"), job.stop_after_text)[1]
         return Written(text, inputs, len(steps), echoed + steps, ended)
 
     async def _step(
         self, one: Pass, job: Completion, rng: np.random.Generator, *, first: bool
     ) -> Step:
         top = self._backend.facts.top_tokens if job.temperature else max(1, job.top)
-        at = len(one.decoder or one.ids) - 1
-        asked = replace(one, reads=tuple((at, token) for token in (*job.chosen, 0)), top=top)
+        asked = one.asking_next(top, job.chosen)
         new = 1 if self._cache and not first else None
         reads = _numbers((await self._batcher.run([asked], new_tokens=new))[0])
         logprobs, ids = reads[-2 * top :].reshape(2, top)
-        drawn = _draw(logprobs, job, rng) if job.temperature else 0
+        drawn = draw(logprobs, job.temperature, rng, job.top_p)
         listed = (
             zip(job.chosen, reads, strict=False)
             if job.chosen
@@ -140,10 +139,3 @@ def _numbers(reads: Floats) -> Floats:
         raise InputError("The model gave NaN for this prompt.")
     # OpenAI's own stand-in for minus infinity, which JSON cannot hold.
     return np.asarray(np.maximum(reads, -9999.0), float)
-
-
-def _draw(logprobs: Floats, job: Completion, rng: np.random.Generator) -> int:
-    chances = np.exp((logprobs - logprobs[0]) / max(job.temperature, 1e-6))
-    chances /= chances.sum()
-    chances[1:][chances.cumsum()[:-1] >= job.top_p] = 0
-    return int(rng.choice(len(chances), p=chances / chances.sum()))

@@ -1,0 +1,116 @@
+"""What a soft search measures: the labels' scores, or the likelihood of free-text answers."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from bbt.arrays import Floats
+from bbt.data.examples import Examples
+from bbt.methods.base import Search
+from bbt.prompts.prompt import Prompt
+from bbt.prompts.soft import Population
+from bbt.scoring.calibration import centre, fit_calibration, log_prior, temper
+from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
+from bbt.scoring.trial import LabelTrial, Trial
+
+
+class Aim(Protocol):
+    """Scores are (..., training rows, columns)."""
+
+    def scores(self, soft: Population) -> Floats: ...
+
+    def start(self) -> Floats:
+        """The scores of the prompt as it came."""
+
+    def prepared(self, scores: Floats) -> Floats:
+        """Without what a fit can mend afterwards. It is linear, so it also takes differences."""
+
+    def loss(self, prepared: Floats) -> Floats: ...
+
+    def gradient(self, prepared: Floats) -> Floats: ...
+
+    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
+        """The selection loss and trial of one member, which had these training scores."""
+
+
+@dataclass(frozen=True)
+class LabelAim:
+    """Cross-entropy of centred scores, which are softened by `sharpness`."""
+
+    prompt: Prompt
+    search: Search
+    sharpness: float
+
+    def scores(self, soft: Population) -> Floats:
+        return self.search.evaluator.population(self.prompt, soft, self.search.train.rows)
+
+    def start(self) -> Floats:
+        return self.search.evaluator.scores(self.prompt, self.search.train.rows)
+
+    def prepared(self, scores: Floats) -> Floats:
+        return centre(scores)
+
+    def loss(self, prepared: Floats) -> Floats:
+        return cross_entropy(self._logits(prepared), self.search.train.targets)
+
+    def gradient(self, prepared: Floats) -> Floats:
+        targets = self.search.train.targets
+        return self.sharpness * cross_entropy_gradient(self._logits(prepared), targets)
+
+    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
+        train, selection = self.search.train, self.search.selection
+        found = self.search.evaluator.population(self.prompt, soft, selection.rows)[0]
+        # The search has fitted the training rows, so they overstate how sure the prompt can be.
+        calibration = temper(
+            fit_calibration(scores, train.targets), self._prior, found, selection.targets
+        )
+        prompt = replace(self.prompt, soft=soft.member(0)).reading(calibration=calibration)
+        loss = float(cross_entropy(calibration.apply(found), selection.targets))
+        return loss, LabelTrial(prompt, selection, prompt.verbalizer.read(found))
+
+    @cached_property
+    def _prior(self) -> Floats:
+        return log_prior(self.search.train.targets, len(self.prompt.verbalizer.labels))
+
+    def _logits(self, prepared: Floats) -> Floats:
+        return self.sharpness * prepared + self._prior
+
+
+@dataclass(frozen=True)
+class TextAim:
+    """The negative log-likelihood of the right answers, for each word."""
+
+    prompt: Prompt
+    search: Search
+
+    def scores(self, soft: Population) -> Floats:
+        return self._likelihoods(soft, self.search.train)
+
+    def start(self) -> Floats:
+        assert self.prompt.soft
+        scores: Floats = self.scores(Population(self.prompt.soft))[0]
+        return scores
+
+    def prepared(self, scores: Floats) -> Floats:
+        return scores
+
+    def loss(self, prepared: Floats) -> Floats:
+        loss: Floats = -prepared.mean(axis=(-2, -1))
+        return loss
+
+    def gradient(self, prepared: Floats) -> Floats:
+        return np.full(prepared.shape, -1 / prepared.size)
+
+    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
+        likelihood = self.search.board.likelihood
+        assert likelihood
+        rows, prompt = self.search.selection, replace(self.prompt, soft=soft.member(0))
+        marks = likelihood.marks(self._likelihoods(soft, rows).ravel())
+        trial = likelihood.trial(prompt, rows, marks)
+        return trial.loss, trial
+
+    def _likelihoods(self, soft: Population, rows: Examples) -> Floats:
+        assert self.search.board.likelihood
+        return self.search.board.likelihood.population(self.prompt, soft, rows)

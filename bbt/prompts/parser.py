@@ -1,0 +1,62 @@
+"""Takes a free-text answer out of a written reply."""
+
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from pydantic import Field
+
+from bbt.prompts.reply import before_stop, without_thought
+from bbt.prompts.template import Rendered
+from bbt.storage import Record
+
+MOST_ROOM = 4096
+# For a model that explains itself around its answer.
+_WORDY_ROOM = 256
+_INNER_MARK = re.compile(r"[^\w\s](?= )")
+
+
+class Parser(Record):
+    """`room` limits a reply's tokens, and `words` the masks that a masked model fills.
+
+    The answer is the reply's first line, unless known answers have several `lines` or the `whole`
+    reply is wanted. `marks` occur inside known answers, so they cannot show where one ends.
+    """
+
+    room: int = Field(ge=1, le=MOST_ROOM)
+    words: int = Field(1, ge=1)
+    lines: bool = False
+    whole: bool = False
+    marks: str = ""
+
+    @classmethod
+    def suiting(cls, answers: Sequence[str], *, whole: bool, room: int | None = None) -> Self:
+        # English takes a token for four bytes, and digits take one each.
+        needed = 16 + 3 * max(len(answer.encode()) for answer in answers) // 4
+        return cls(
+            room=room or min(MOST_ROOM, needed + _WORDY_ROOM * whole),
+            words=max(len(answer.split()) for answer in answers),
+            lines=any("\n" in answer for answer in answers),
+            whole=whole,
+            marks="".join(sorted(set(_INNER_MARK.findall("\n".join(answers))))),
+        )
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return ()
+
+    def spell(self, answer: int | str) -> str:
+        return str(answer)
+
+    def stops(self, text: Rendered) -> tuple[str, ...]:
+        """What shows that the answer is over. A base model goes on to make up further rows."""
+        if self.lines or (self.whole and not text.shown):
+            return text.next_row
+        closing = text.after[0].strip()
+        return ("\n", f"{closing} ") if closing and closing not in self.marks else ("\n",)
+
+    def read(self, reply: str, text: Rendered) -> str:
+        # A model whose reply could not be begun for it often begins it alike.
+        reply = without_thought(reply).lstrip().removeprefix(text.lead.strip())
+        answer, _ = before_stop(reply, self.stops(text))
+        return answer.strip().removesuffix(text.after[0].strip()).strip()

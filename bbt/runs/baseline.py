@@ -1,0 +1,107 @@
+"""The prompt that a run starts from: the user's own, or a plain default."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bbt.data.examples import cell_text
+from bbt.data.read import Table
+from bbt.errors import InputError
+from bbt.methods.bank import frames
+from bbt.prompts.template import SLOT, Template
+from bbt.prompts.verbalizer import LONGEST_LIST, Label, Verbalizer
+from bbt.runs.options import Options
+from bbt.text import fold
+
+log = logging.getLogger(__name__)
+
+_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
+# By its cells alone, a worked solution cannot be told from a passage that holds the answer.
+_WORKING = {"rationale", "explanation", "reasoning", "solution"}
+
+
+def choose_template(
+    table: Table, options: Options, answers: Sequence[str], *, label: str, group: str | None
+) -> Template:
+    if options.template is not None:
+        template = Template(options.template)
+    else:
+        text = options.task == "generate"
+        columns = [name for name in table.columns if name not in (label, group)]
+        template = _plain_template(_shown_columns(table, columns, answers, text=text), text=text)
+    mend = "Change the template, or rename the column."
+    if any(table.find(column, mend) == label for column in template.columns):
+        raise InputError(
+            f"The template shows the model the answer column {label!r}. Write {{answer}} where "
+            "the answer goes."
+        )
+    return template
+
+
+def choose_instruction(options: Options, choices: Sequence[str]) -> str:
+    listed = ", ".join(choices)
+    if options.template is None and options.instruction is None and 0 < len(listed) <= LONGEST_LIST:
+        return f"Classify the text as one of: {listed}."
+    return options.instruction or ""
+
+
+def _shown_columns(
+    table: Table, columns: list[str], answers: Sequence[str], *, text: bool
+) -> list[str]:
+    """Not ids, which hide duplicates, nor the answer under another name."""
+    for name in list(columns):
+        cells = [cell_text(row.get(name)).strip() for row in table.rows]
+        if not any(cells):
+            reason = "is empty"
+        elif _gives_away(name, cells, [*map(fold, answers)], text=text):
+            reason = f"gives the {'answer' if text else 'label'} away"
+        elif len(set(cells)) == len(cells) and all(map(_IDENTIFIER.fullmatch, cells)):
+            reason = "looks like an id"
+        else:
+            continue
+        if len(columns) > 1:
+            columns.remove(name)
+            log.warning("Column %r %s, so it is not shown. --template can add it.", name, reason)
+    return columns
+
+
+def _gives_away(name: str, cells: list[str], answers: list[str], *, text: bool) -> bool:
+    if text:
+        return name.casefold() in _WORKING or [*map(fold, cells)] == answers
+    return len(set(cells)) == len(set(answers)) == len(set(zip(cells, answers, strict=True)))
+
+
+def _plain_template(columns: Sequence[str], *, text: bool) -> Template:
+    if not columns:
+        raise InputError("The data has no column of text beside its answers.")
+    if bad := [name for name in columns if name == SLOT or not name or {"{", "}"} & set(name)]:
+        raise InputError(
+            f"A template cannot name the column {bad[0]!r}. Rename it, or leave it out with "
+            "--template."
+        )
+    if text:
+        return frames(columns, masked=False)[0]
+    lines = [f"{name}: {{{name}}}" if len(columns) > 1 else f"{{{name}}}" for name in columns]
+    return Template("\n".join([*lines, "Label: {answer}."]))
+
+
+def choose_words(labels: tuple[Label, ...], given: Mapping[Any, Sequence[str] | str]) -> Verbalizer:
+    """Words that the user gives count as written. Labels' own names count in any case."""
+    words: dict[str, tuple[str, ...]] = {
+        fold(cell_text(label)): (cell_text(label),) for label in labels
+    }
+    for label, own in given.items():
+        if fold(cell_text(label)) not in words:
+            raise InputError(
+                f"--label-words names {label!r}, which is not a label. The labels are "
+                f"{', '.join(map(repr, labels[:20]))}."
+            )
+        stripped = [word.strip() for word in ([own] if isinstance(own, str) else own)]
+        if not stripped or not all(stripped):
+            raise InputError(f"--label-words gives {label!r} no word, or an empty one.")
+        words[fold(cell_text(label))] = tuple(dict.fromkeys(stripped))
+    verbalizer = Verbalizer(labels=labels, words=tuple(words.values()), any_case=not given)
+    if twice := [word for word in verbalizer.answers if verbalizer.answers.count(word) > 1]:
+        raise InputError(f"--label-words makes {twice[0]!r} stand for two labels.")
+    return verbalizer
