@@ -6,16 +6,13 @@ python benchmarks/serve.py DATA clients replicas load
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,26 +22,11 @@ import numpy as np
 from bbt.prompts.listing import Replies
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt_backends.server import wire
+from servers import serving
 from tasks import TASKS
 
 CLIENTS = 8
 FRAME = {"instruction": "Say how the reviewer felt about the film.", "before": ["", " It was "]}
-
-
-@contextmanager
-def serving(model: str, *options: str, **environment: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "bbt", "serve", model, "--port", "0", *options]
-    with tempfile.NamedTemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stderr=log, env=os.environ | environment)
-        try:
-            while not (found := re.search(r"Serving .* at (\S+)/v1", Path(log.name).read_text())):
-                if process.poll() is not None:
-                    sys.exit(Path(log.name).read_text())
-                time.sleep(0.1)
-            yield found[1]
-        finally:
-            process.terminate()
-            process.wait()
 
 
 def soft_search(

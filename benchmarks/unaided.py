@@ -21,7 +21,7 @@ from transformers import AutoModel, AutoTokenizer
 
 import bbt
 from bbt.arrays import Floats
-from measuring import TEST_ROWS, Figures, mean, measure, pool, read_rows, table
+from measuring import TEST_ROWS, Figures, mean, measure, pool, read_rows, stored, table
 from stored import Stored
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -48,8 +48,8 @@ def embed(texts: list[str]) -> Floats:
 
 def classifiers(task: Path, folder: Path) -> Figures:
     """Each one's penalty is chosen by cross-validation on the rows that the run had."""
-    record = folder / "classifiers.json"
-    if not record.exists():
+
+    def scores() -> Figures:
         split, rows = (
             json.loads((folder / "run.json").read_text())["split"],
             pool(task),
@@ -67,9 +67,9 @@ def classifiers(task: Path, folder: Path) -> Figures:
             search = GridSearchCV(LogisticRegression(max_iter=1000), {"C": [1, 10, 100]}, cv=3)
             search.fit(features(texts[0]), labels[0])
             figures[name] = 100 * search.score(features(texts[1]), labels[1])
-        record.write_text(json.dumps(figures))
-    stored: Figures = json.loads(record.read_text())
-    return stored
+        return figures
+
+    return stored(folder / "classifiers.json", scores)
 
 
 def report(model: Stored, task: str, args: argparse.Namespace) -> list[str]:

@@ -1,0 +1,206 @@
+"""bbt beside DSPy's MIPROv2 and gepa: one endpoint, one proposer, the same rows and instruction.
+
+    python benchmarks/peers.py DATA --out runs/peers
+
+The peers are installed into OUT/env and run to the end of their light budgets. bbt then gets half
+of the tokens that the better one took. The servers count the tokens. Resumable.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import threading
+import venv
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import bbt
+from bbt.storage import write_whole
+from bbt.text import normal_answer
+from measuring import Figures, lead, read_rows, stored, table
+from servers import CHAT_MODEL, billed_tokens, serving
+from tasks import ONE_LINERS
+
+PACKAGES = ("dspy[optuna]==3.5.1", "gepa==0.1.4")
+PEERS = {"dspy": "DSPy MIPROv2", "gepa": "gepa"}
+# The induction task was named before any contestant had been run on one.
+INSTRUCTIONS = {
+    "sst2": ONE_LINERS["sst2"],
+    "trec": ONE_LINERS["trec"],
+    "induction/translation_en-es": "Translate the word into Spanish.",
+}
+ANSWER_ROOM = 32
+_SECONDS_BETWEEN_COUNTS = 2
+
+
+def make_job(name: str, args: argparse.Namespace) -> Figures:
+    def shaped(row: Figures) -> Figures:
+        return {
+            "text": row.get("text") or row["input"],
+            "right": row.get("output") or [row["label"]],
+        }
+
+    pool = read_rows(args.data / name / "train.jsonl")
+    rows = [shaped(pool[i]) for i in np.random.default_rng(0).permutation(len(pool))[: args.rows]]
+    return {
+        "model": args.model,
+        "proposer": args.proposer,
+        "instruction": INSTRUCTIONS[name],
+        "labels": sorted({row["label"] for row in pool if "label" in row}),
+        "room": ANSWER_ROOM,
+        "train": rows[: len(rows) // 2],
+        "validation": rows[len(rows) // 2 :],
+        "test": [*map(shaped, read_rows(args.data / name / "test.jsonl")[: args.tested])],
+    }
+
+
+def install(folder: Path) -> Path:
+    python = folder / "bin" / "python"
+    if not (folder / "installed").exists():
+        venv.create(folder, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES], check=True)
+        (folder / "installed").touch()
+    return python
+
+
+@contextmanager
+def counting(urls: list[str], tally: Path) -> Iterator[None]:
+    """Adds what the servers bill to a file as it goes, so that a stopped search stays counted."""
+    earlier = int(tally.read_text()) if tally.exists() else 0
+    offset, done = earlier - sum(map(billed_tokens, urls)), threading.Event()
+
+    def count() -> None:
+        write_whole(tally, b"%d" % (offset + sum(map(billed_tokens, urls))))
+
+    def keep_counting() -> None:
+        while not done.wait(_SECONDS_BETWEEN_COUNTS):
+            count()
+
+    (thread := threading.Thread(target=keep_counting)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        count()
+
+
+def run_peer(name: str, folder: Path, python: Path, urls: list[str]) -> Figures:
+    """Choosing its set-up and the test are not on its bill, nor are replies that it has kept."""
+    folder.mkdir(exist_ok=True)
+    # For bbt's readers of replies, which need only NumPy.
+    environment = os.environ | {"PYTHONPATH": str(Path(bbt.__file__).parents[1])}
+
+    def step(step: str) -> Figures:
+        if not (record := folder / f"{step}.json").exists():
+            script = Path(__file__).with_name("rivals.py")
+            command = [*map(str, (python, script, name, step, folder, *urls))]
+            with (folder / f"{step}.log").open("a") as log:
+                subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
+        return dict(json.loads(record.read_text()))
+
+    setup = step("choose")["setup"]
+    with counting(urls, folder / "tokens"):
+        step("optimize")
+    return step("test") | {"setup": setup, "tokens": int((folder / "tokens").read_text())}
+
+
+def run_bbt(job: Figures, folder: Path, urls: list[str], **options: Any) -> Figures:
+    column = "label" if job["labels"] else "output"
+    rows = [
+        {"text": row["text"], column: row["right"][0] if job["labels"] else row["right"]}
+        for row in job["train"] + job["validation"]
+    ]
+    reached = {"model": f"openai:{job['model']}", "base_url": f"{urls[0]}/v1"}
+    proposer = {"proposer": f"openai:{job['proposer']}", "proposer_base_url": f"{urls[1]}/v1"}
+    options |= {"instruction": job["instruction"], "holdout": 0, **reached, **proposer}
+    with counting(urls, tally := folder.with_suffix(".tokens")):
+        result = bbt.optimize(rows, out=folder, **options)
+
+    def tested() -> Figures:
+        lines = bbt.load(folder, **reached).predict(job["test"])
+        hits = [
+            line.get("problem") != "unread"
+            and normal_answer(line[column]) in map(normal_answer, row["right"])
+            for line, row in zip(lines, job["test"], strict=True)
+        ]
+        return {"hits": hits, "unread": sum(line.get("problem") == "unread" for line in lines)}
+
+    kept = ", ".join(stage.method for stage in result.stages if stage.outcome == "kept")
+    return stored(folder / "test.json", tested) | {"setup": kept, "tokens": int(tally.read_text())}
+
+
+def contest(
+    name: str, args: argparse.Namespace, python: Path, urls: list[str]
+) -> dict[str, Figures]:
+    (folder := args.out / Path(name).name).mkdir(exist_ok=True)
+    job = stored(folder / "job.json", partial(make_job, name, args))
+    found = {title: run_peer(peer, folder / peer, python, urls) for peer, title in PEERS.items()}
+    cap = max(found.values(), key=lambda peer: sum(peer["hits"]))["tokens"] // 2
+    found["bbt"] = run_bbt(job, folder / "bbt", urls, max_tokens=cap)
+    # Free text is read from text either way.
+    found["bbt, `--scoring text`"] = (
+        run_bbt(job, folder / "bbt-text", urls, max_tokens=cap, scoring="text")
+        if job["labels"]
+        else found["bbt"]
+    )
+    return found
+
+
+def report(results: dict[str, dict[str, Figures]]) -> str:
+    rows = []
+    for task, found in results.items():
+        best = max((found[title] for title in PEERS.values()), key=lambda peer: sum(peer["hits"]))
+        for title, own in found.items():
+            ahead = lead(best["hits"], own["hits"]) if title.startswith("bbt") else ""
+            figures = [f"{100 * np.mean(own['hits']):.1f}", ahead, str(own["unread"])]
+            rows.append([task, title, *figures, f"{own['tokens']:,}", own["setup"]])
+    for title in next(iter(results.values())):
+        every = [found[title] for found in results.values()]
+        score = np.mean([100 * np.mean(own["hits"]) for own in every])
+        rows.append(
+            [
+                "Mean",
+                title,
+                f"{score:.1f}",
+                "",
+                "",
+                f"{np.mean([o['tokens'] for o in every]):,.0f}",
+                "",
+            ]
+        )
+    header = ["Task", "", "Score", "Lead over the better peer", "Unparseable", "Tokens", "Set-up"]
+    return table(header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("runs/peers"))
+    parser.add_argument("--model", default=CHAT_MODEL)
+    parser.add_argument("--proposer", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument(
+        "--tasks", nargs="+", default=list(INSTRUCTIONS), choices=list(INSTRUCTIONS)
+    )
+    parser.add_argument("--rows", type=int, default=200, help="to learn from")
+    parser.add_argument("--tested", type=int, default=300)
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    python = install(args.out.resolve() / "env")
+    # Stored replies are tied to an address, so the ports are fixed.
+    with (
+        serving(args.model, "--max-logprobs", "5", "--port", "8473") as model,
+        serving(args.proposer, "--max-logprobs", "5", "--port", "8474") as proposer,
+    ):
+        results = {task: contest(task, args, python, [model, proposer]) for task in args.tasks}
+    print(f"{args.model}, with {args.proposer} as the proposer\n\n{report(results)}")
+
+
+if __name__ == "__main__":
+    main()
