@@ -67,8 +67,7 @@ def reason(args: argparse.Namespace) -> str:
 
         return stored(args.out / f"gsm8k-{name.lower().replace(' ', '-')}.json", figures)
 
-    brief = replace(plain, reader=plain.parser.model_copy(update={"whole": False}))
-    thinking, steps = partial(replace, brief), Reasoning(trigger=TRIGGERS[0])
+    thinking, steps = partial(replace, plain), Reasoning(trigger=TRIGGERS[0])
     tried = answered("training", thinking(reasoning=steps), train[:_TRIED_ROWS])
     right = [
         Demo({"input": row["input"]}, row["output"][0], line["reasoning"])

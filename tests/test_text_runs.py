@@ -121,6 +121,12 @@ def test_reasoning_also_gives_labels(tmp_path):
     assert sum(line["probabilities"].values()) == pytest.approx(1)
 
 
+def test_a_raised_cap_keeps_a_winner_that_reasons(tmp_path):
+    backend = InstructedBackend(lambda t: 0.85 if len(t.fields) > 1 else 0.55, lambda _: "So it is.")
+    for cap in (10_000, 12_000):
+        assert run(backend, tmp_path, make_rows(300), max_queries=cap).best.reasoning
+
+
 def test_reflection_reads_errors_confusions_and_doubts_of_training_rows(tmp_path):
     backend = InstructedBackend(lambda text: 0.6)
     rows = make_rows(300)

@@ -53,7 +53,7 @@ class Ensembling(Racing):
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         race = LabelRace(self, search, prompt, fits=True)
-        known = [replace(p, reader=prompt.reader) for p in search.board.shortlist]
+        known = [replace(p, reader=prompt.reader) for p in search.board.shortlist if p.queries == 1]
         # Several races can name one prompt, and it enters once.
         field = race.enter([prompt, *(known or general(prompt, search))[: 2 * self._field]])
         field = field[: 1 + self._field]

@@ -119,10 +119,7 @@ class Reason(Racing):
             parts=parts,
             temperature=self.temperature,
         )
-        reader = prompt.by_words().reader
-        if prompt.writes:
-            reader = prompt.parser.model_copy(update={"whole": False})
-        return Prompt(template, reader, prompt.instruction, reasoning=reasoning)
+        return Prompt(template, prompt.by_words().reader, prompt.instruction, reasoning=reasoning)
 
     def _best(self, race: Race) -> Entrant | None:
         return next((entrant for entrant in race.standings if entrant.prompt.reasoning), None)
@@ -171,9 +168,9 @@ class Reason(Racing):
         return race.leader is not plain
 
 
-def _but(prompt: Prompt, **changes: int) -> Prompt:
+def _but(prompt: Prompt, **changes: Any) -> Prompt:
     assert prompt.reasoning
-    return replace(prompt, reasoning=prompt.reasoning.model_copy(update=changes))
+    return replace(prompt, reasoning=replace(prompt.reasoning, **changes))
 
 
 def _pair(race: Race, old: Entrant, new: Entrant) -> tuple[Trial, Trial] | None:

@@ -25,7 +25,7 @@ from bbt.service.protocol import GenerateRequest
 
 _FEWEST_ROWS, _WORTHWHILE_ROUNDS = 8, 4
 _PAIRS, _UNSURE = 3, 2
-_FEEDBACK_LENGTH = 600
+_FEEDBACK_LENGTH = 400
 # A right answer whose closeness is lower than this was a near miss.
 _SURE = 0.8
 
@@ -134,8 +134,10 @@ def brief(prompt: Prompt, cases: Sequence[Case], most: int) -> Brief:
     ):
         parts[-1] += f"\n\n{title}" * bool(shown)
         for case in shown:
-            parts[-1] += "\n\nInput: "
-            parts += [shown_input(case.row), _outcome(case)]
+            parts[-1] += "\n"
+            for name, text in _fields(case).items():
+                # In a field's place, so that a short context cuts it.
+                parts[-1:] = [f"{parts[-1]}\n{name}: ", text, ""]
     pairs = Counter((case.given, case.right) for case in wrong if not prompt.writes)
     for (given, right), count in pairs.most_common(_PAIRS):
         parts[-1] += f"\n\nIt said {given} for {right} {count} times." * (count > 1)
@@ -146,10 +148,11 @@ def brief(prompt: Prompt, cases: Sequence[Case], most: int) -> Brief:
     return Rendered("", tuple(parts)), [(case.row, case.right) for case in (*wrong, *unsure)]
 
 
-def _outcome(case: Case) -> str:
-    lines = {
+def _fields(case: Case) -> dict[str, str]:
+    fields = {
+        "Input": shown_input(case.row),
         "Its answer": case.given[:EXAMPLE_LENGTH] * (case.merit < 1),
         "Right answer": case.right[:EXAMPLE_LENGTH],
         "Feedback": case.feedback[:_FEEDBACK_LENGTH],
     }
-    return "".join(f"\n{name}: {text}" for name, text in lines.items() if text)
+    return {name: text for name, text in fields.items() if text}

@@ -134,6 +134,6 @@ def _read(race: Race, search: Search, queries: int) -> tuple[Examples, Replies |
     if not len(rows):
         return rows, None
     (replies,), given = search.evaluator.replies([(prompt, rows.rows)]), search.incumbent
-    if isinstance(given, Prompt) and not given.verbalizer.readout:
+    if isinstance(given, Prompt) and not (given.verbalizer.readout or given.reasoning):
         search.board.note(LabelTrial.of(given, rows, replies))
     return rows, replies

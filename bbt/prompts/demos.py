@@ -1,6 +1,6 @@
 """Solved examples that are shown before a row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -34,12 +34,14 @@ class Demos:
     inline: bool = False
 
     def pick(self, rows: Inputs) -> Iterator[list[Demo]]:
-        """Each row's demonstrations, of which it is never one itself."""
-        for row, ranking in zip(rows, self._rankings(rows), strict=True):
-            own = _identity(row)
-            others = (self.examples[i] for i in ranking if self._identities[i] != own)
-            chosen = list(islice(others, self.count))
-            yield chosen[::-1] if self.order == "similar_last" else chosen
+        return map(self.chosen, rows, self._rankings(rows))
+
+    def chosen(self, row: Mapping[str, str], ranking: Iterable[int]) -> list[Demo]:
+        """A row is never its own demonstration."""
+        own = _identity(row)
+        others = (self.examples[i] for i in ranking if self._identities[i] != own)
+        chosen = list(islice(others, self.count))
+        return chosen[::-1] if self.order == "similar_last" else chosen
 
     def _rankings(self, rows: Inputs) -> Iterator[range | list[int]]:
         if self.order == "given":

@@ -134,7 +134,7 @@ def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[st
             instruction=prompt.instruction,
             template=prompt.template.text,
             verbalizer=None if prompt.writes else prompt.verbalizer,
-            parser=prompt.parser if prompt.writes else None,
+            parser=prompt.reader if isinstance(prompt.reader, Parser) else None,
             soft=soft,
             demos=prompt.demos,
             reasoning=prompt.reasoning,

@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Self
-
-from pydantic import Field
 
 from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.template import Rendered
-from bbt.storage import Record
 
 MOST_ROOM = 4096
 # For a model that explains itself around its answer.
@@ -16,18 +14,23 @@ _WORDY_ROOM = 256
 _INNER_MARK = re.compile(r"[^\w\s](?= )")
 
 
-class Parser(Record):
-    """`room` limits a reply's tokens, and `words` the masks that a masked model fills.
+@dataclass(frozen=True)
+class Parser:
+    """`room` limits a reply's tokens, and `masks` those that a masked model fills in.
 
     The answer is the reply's first line, unless known answers have several `lines` or the `whole`
     reply is wanted. `marks` occur inside known answers, so they cannot show where one ends.
     """
 
-    room: int = Field(ge=1, le=MOST_ROOM)
-    words: int = Field(1, ge=1)
+    room: int
+    masks: int = 1
     lines: bool = False
     whole: bool = False
     marks: str = ""
+
+    def __post_init__(self) -> None:
+        if not (0 < self.room <= MOST_ROOM and self.masks > 0):
+            raise ValueError(f"room must be from 1 to {MOST_ROOM}, and masks at least 1")
 
     @classmethod
     def suiting(cls, answers: Sequence[str], *, whole: bool, room: int | None = None) -> Self:
@@ -35,7 +38,6 @@ class Parser(Record):
         needed = 16 + 3 * max(len(answer.encode()) for answer in answers) // 4
         return cls(
             room=room or min(MOST_ROOM, needed + _WORDY_ROOM * whole),
-            words=max(len(answer.split()) for answer in answers),
             lines=any("\n" in answer for answer in answers),
             whole=whole,
             marks="".join(sorted(set(_INNER_MARK.findall("\n".join(answers))))),
@@ -56,7 +58,10 @@ class Parser(Record):
         return ("\n", f"{closing} ") if closing and closing not in self.marks else ("\n",)
 
     def read(self, reply: str, text: Rendered) -> str:
-        # A model whose reply could not be begun for it often begins it alike.
-        reply = without_thought(reply).lstrip().removeprefix(text.lead.strip())
+        reply, lead = without_thought(reply).lstrip(), text.lead.strip()
+        # A model whose reply could not be begun for it often begins it alike. One word or sign
+        # may be the answer's own.
+        if lead.endswith(":") or (" " in lead and reply.startswith(f"{lead} ")):
+            reply = reply.removeprefix(lead)
         answer, _ = before_stop(reply, self.stops(text))
         return answer.strip().removesuffix(text.after[0].strip()).strip()

@@ -1,10 +1,12 @@
 """The thing that is optimized."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
 from typing import Any
 
-from bbt.prompts.demos import Demo, Demos
+from bbt.prompts.demos import Demos
+from bbt.prompts.layout import Layout
 from bbt.prompts.parser import Parser
 from bbt.prompts.reasoning import Reasoning
 from bbt.prompts.similarity import Inputs
@@ -32,9 +34,9 @@ class Prompt:
 
     @property
     def parser(self) -> Parser:
-        """The reader of a prompt that gives free text."""
+        """The reader of a prompt that gives free text. After a thought, the answer stands alone."""
         assert isinstance(self.reader, Parser)
-        return self.reader
+        return replace(self.reader, whole=False) if self.reasoning else self.reader
 
     @property
     def writes(self) -> bool:
@@ -58,28 +60,10 @@ class Prompt:
         return self.template.columns
 
     def render(self, rows: Inputs) -> tuple[Rendered, ...]:
-        """The one rendering that search and prediction share. With reasoning, it opens that."""
-        texts = tuple(self._filled(row, self.instruction) for row in rows)
-        if self.demos is None:
-            return texts
-        return tuple(
-            replace(
-                text,
-                shown=tuple(map(self._solved, picked)),
-                inline=self.demos.inline,
-                shown_varies=self.demos.order != "given",
-            )
-            for text, picked in zip(texts, self.demos.pick(rows), strict=True)
-        )
-
-    def _filled(self, row: Mapping[str, str], instruction: str = "") -> Rendered:
-        text = self.template.fill(row, instruction)
-        return self.reasoning.opening(text) if self.reasoning else text
-
-    def _solved(self, demo: Demo) -> tuple[Rendered, str]:
-        answer = self.reader.spell(demo.answer)
-        worked = self.reasoning.worked(demo.thought, answer) if self.reasoning else answer
-        return self._filled(demo.row), worked
+        """For a prompt that reasons, these texts open the thought."""
+        layout = Layout(self.template, self.instruction, self.demos, self.reasoning)
+        picks = self.demos.pick(rows) if self.demos else repeat(())
+        return tuple(map(partial(layout.render, spell=self.reader.spell), rows, picks))
 
     def reading(self, **changes: Any) -> "Prompt":
         """With these changes to its verbalizer."""

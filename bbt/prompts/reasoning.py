@@ -1,19 +1,17 @@
 """How a model is made to think before it answers."""
 
 import re
-from dataclasses import replace
-
-from pydantic import Field
+from dataclasses import dataclass, replace
 
 from bbt.prompts.parser import MOST_ROOM
 from bbt.prompts.template import Rendered
-from bbt.storage import Record
 
 CONCLUSION = "Therefore, the answer is "
 _QUESTION = re.compile(r"[^\W\d_][^.:?\n\uff1f]{4,}[?\uff1f]")
 
 
-class Reasoning(Record):
+@dataclass(frozen=True)
+class Reasoning:
     """One query writes a thought after `trigger`, and a second the answer after `conclusion`
     (Kojima et al. 2022, arXiv:2205.11916).
 
@@ -22,12 +20,17 @@ class Reasoning(Record):
     are drawn at `temperature` and their answers vote (Wang et al. 2022, arXiv:2203.11171).
     """
 
-    trigger: str = Field(min_length=1)
-    conclusion: str = Field(CONCLUSION, min_length=1)
-    room: int = Field(256, ge=8, le=MOST_ROOM)
-    parts: int = Field(0, ge=0, le=8)
-    samples: int = Field(1, ge=1, le=40)
-    temperature: float = Field(0.7, gt=0, le=2)
+    trigger: str
+    conclusion: str = CONCLUSION
+    room: int = 256
+    parts: int = 0
+    samples: int = 1
+    temperature: float = 0.7
+
+    def __post_init__(self) -> None:
+        counts = 0 < self.room <= MOST_ROOM and 0 <= self.parts <= 8 and 0 < self.samples <= 40
+        if not (counts and 0 < self.temperature <= 2):
+            raise ValueError("a number is out of its range")
 
     @property
     def queries(self) -> int:
@@ -57,8 +60,8 @@ class Reasoning(Record):
     def asking(opening: Rendered, thought: str, question: str) -> Rendered:
         # The thought takes a field's place, so that a short context cuts it and not the template.
         asked = f"{thought}\nQ: {question}".lstrip()
-        return replace(opening, before=(*opening.before, asked, "\nA: "))
+        return replace(opening, before=(*opening.before, asked, "\nA: "), thoughts=1)
 
     def concluding(self, opening: Rendered, thought: str) -> Rendered:
         before = (*opening.before, thought, f"\n{self.conclusion}")
-        return replace(opening, before=before, after=(".",))
+        return replace(opening, before=before, after=(".",), thoughts=1)

@@ -31,6 +31,7 @@ class Rendered:
     inline: bool = False
     shown_varies: bool = False  # from row to row, so that caching it would be wasted
     expected: tuple[str, ...] = ()
+    thoughts: int = 0  # the last fields, which the model wrote
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -39,7 +40,8 @@ class Rendered:
     @property
     def row(self) -> tuple[str, ...]:
         """Tells the row from others, under any template."""
-        return tuple(sorted({bare(field).lower() for field in self.fields}))
+        own = self.fields[: len(self.fields) - self.thoughts]
+        return tuple(sorted({bare(field).lower() for field in own}))
 
     @property
     def characters(self) -> int:

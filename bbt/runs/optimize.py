@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from bbt.data.read import Rows, read_table
 from bbt.errors import BbtError, InputError
 from bbt.methods import make_method
@@ -25,7 +27,7 @@ from bbt.scoring.choice import metric_code
 from bbt.scoring.referee import marking_sample
 from bbt.scoring.requests import requests_for
 from bbt.scoring.verdict import detectable_gain
-from bbt.service.budget import Role
+from bbt.service.budget import Caps, Role, Usage
 from bbt.service.journal import Journal
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend, Facts, Request
@@ -144,14 +146,14 @@ class _Setup:
             self._check_models(earlier)
         if earlier and not earlier.unprobed:
             self.models = self.models.knowing(earlier.by_role)
-            planner = Planner(self.task, self.options, self.models, caps, earlier.lost)
+            planner = self._planner(caps, earlier.lost)
             plan = earlier.plan
             if caps != earlier.caps:
                 plan = planner.continued(plan, raised=caps.raises(earlier.caps))
             changes = {"caps": caps, "plan": plan, "finished": False, "inputs": self.inputs}
             manifest = earlier.model_copy(update=changes | self._facts())
         else:
-            planner = Planner(self.task, self.options, self.models, caps)
+            planner = self._planner(caps)
             plan, split = planner.first(), self.task.split
             manifest = Manifest(
                 inputs=self.inputs, caps=caps, plan=plan, split=split, **self._facts()
@@ -176,7 +178,7 @@ class _Setup:
         for backend in self.models.remote.values():
             log.info("Probed    %s: %s", backend.facts.name, backend.facts.engine)
         try:
-            planner = Planner(self.task, self.options, self.models, manifest.caps)
+            planner = self._planner(manifest.caps)
             # Queries that the probe did not need are left as room for lost requests.
             plan = planner.first(replace(ledger.asked, queries=manifest.plan.sunk.queries))
         except InputError as error:
@@ -186,6 +188,10 @@ class _Setup:
             raise InputError(f"{spent} {error}") from error
         manifest = manifest.model_copy(update={"plan": plan, **self._facts()})
         return manifest, self._preview(manifest, planner)
+
+    def _planner(self, caps: Caps, lost: Usage | None = None) -> Planner:
+        self.task = self.task.on(self.models.model)
+        return Planner(self.task, self.options, self.models, caps, lost)
 
     def _facts(self) -> dict[str, Any]:
         facts = self.models.facts
@@ -266,7 +272,7 @@ def _inputs(
     return {
         "data": task.fingerprint,
         "prompt": digest(
-            baseline.instruction, baseline.template.text, baseline.reader.model_dump()
+            baseline.instruction, baseline.template.text, to_jsonable_python(baseline.reader)
         ),
         "methods": digest(options.method),
         "settings": digest(settings, task.writes and options.scoring == "text"),

@@ -56,7 +56,11 @@ class Planner:
     def first(self, probe: Usage | None = None) -> Plan:
         """The largest plan that the caps hold, beside what the probe took or may take."""
         sunk = probe or self._sizer.probes()
-        options = [(partial(self._sized, c, sunk), self._least_budget(c)) for c in self._chains]
+        chains = [*filter(None, map(self._fitting, self._chains))] if self._auto else []
+        options = [
+            (partial(self._sized, chain, sunk), self._least_budget(chain))
+            for chain in dict.fromkeys(chains or self._chains)
+        ]
         if plan := self._best(options):
             return plan
         sized, budget = options[-1]
@@ -99,13 +103,27 @@ class Planner:
         """The first that fits and gives each new stage enough to be of use, or else the last."""
         chosen = None
         for plan, least in options:
-            # A stage's longest prompt may not fit the context, and then `auto` does without it.
             with suppress(*[TooLong] * self._auto):
                 if self._fits(plan(least)):
                     chosen = self._largest(plan, least)
-                    if all(map(self._is_worthwhile, chosen.stages[kept:])):
+                    if all(map(self._is_worthwhile, chosen.stages[kept:])) and (
+                        kept or not self._blunts_verdict(chosen)
+                    ):
                         break
         return chosen
+
+    def _fitting(self, chain: Chain) -> Chain:
+        """Without the stages whose longest prompt would not fit the context."""
+        kept: Chain = ()
+        for name in chain:
+            with suppress(TooLong):
+                self._sizer.stage((*kept, name), 1, {"train": 1})
+                kept += (name,)
+        return kept
+
+    def _blunts_verdict(self, plan: Plan) -> bool:
+        """Reasoning seldom wins, so room for its many queries a row must cost no held-out rows."""
+        return "reason" in plan.chain and plan.holdout_rows < len(self._task.split.holdout)
 
     def _is_worthwhile(self, stage: Stage) -> bool:
         method, rows = self._methods[stage.method], (stage.train_rows, stage.selection_rows)

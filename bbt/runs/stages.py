@@ -106,7 +106,9 @@ class Stages:
                 offsets := gateway.checkpoint(f"{key}/offsets", soft.offsets), soft.offsets
             ):
                 soft = replace(soft, offsets=offsets)
-            reader = gateway.checkpoint_record(f"{key}/verbalizer", prompt.reader)
+            reader = prompt.reader
+            if not prompt.writes:
+                reader = gateway.checkpoint_record(f"{key}/verbalizer", prompt.verbalizer)
             return replace(prompt, soft=soft, reader=reader)
 
         members = tuple(member(number, prompt) for number, prompt in enumerate(found.members))

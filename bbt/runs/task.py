@@ -27,10 +27,13 @@ from bbt.runs.options import Options
 from bbt.scoring.choice import Named, find_metric, is_for_text, load_metric, metric_name
 from bbt.scoring.metrics import Metric
 from bbt.scoring.text_metrics import TextMetric, final_number
+from bbt.service.protocol import Backend, Capability
 from bbt.storage import digest
 from bbt.text import fold
 
 log = logging.getLogger(__name__)
+
+_MEASURED_ANSWERS = 100
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,16 @@ class Task:
     @property
     def writes(self) -> bool:
         return self.baseline.writes
+
+    def on(self, model: Backend) -> "Task":
+        """A masked model gets as many masks as nearly all known answers have tokens."""
+        offered = model.facts.capabilities
+        if not self.writes or Capability.GENERATION in offered or Capability.MASK_FILLING not in offered:
+            return self
+        rows = self.split.train[:_MEASURED_ANSWERS]
+        lengths = [len(model.tokenize(f" {self.examples.answer(i)}")) for i in rows]
+        parser = replace(self.baseline.parser, masks=max(1, int(np.quantile(lengths, 0.95))))
+        return replace(self, baseline=replace(self.baseline, reader=parser))
 
 
 def prepare_task(rows: Rows, options: Options) -> Task:

@@ -1,5 +1,6 @@
 """A model that marks free-text answers: the `judge` metric."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -16,6 +17,8 @@ from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway
 from bbt.service.protocol import Backend, ScoreRequest
 
+log = logging.getLogger(__name__)
+
 # A row's inputs, its solution, and the reply to mark.
 Answered = tuple[Mapping[str, str], Solution, str]
 
@@ -26,7 +29,8 @@ _TEMPLATE = Template(
 )
 _VERBALIZER = Verbalizer(labels=("no", "yes"), words=(("no",), ("yes",)), any_case=True)
 _SHOWN_ANSWERS = 5
-_FEWEST_TO_BLAME = 8
+# Rows without a verdict are left out. They are mostly wrong ones, so many would lift the score.
+_MOST_SILENT, _SILENT_SHARE = 3, 0.05
 
 
 def marking_prompt(rubric: str) -> Prompt:
@@ -63,6 +67,7 @@ def longest_reply(prompt: Prompt) -> str:
 class Referee:
     def __init__(self, gateway: Gateway, rubric: str) -> None:
         self.backend, self.rubric, self._evaluator = gateway.backend, rubric, Evaluator(gateway)
+        self.asked = self.silent = 0
 
     def grades(self, answered: Sequence[Answered]) -> list[Grade | None]:
         """None where the judge refused or gave no verdict, which is not the reply's fault."""
@@ -70,10 +75,13 @@ class Referee:
             return []
         scores = self._evaluator.scores(marking_prompt(self.rubric), [*map(marking_row, answered)])
         silent = unread(scores) | np.isnan(scores[:, 0])
-        if len(silent) >= _FEWEST_TO_BLAME and silent.mean() > 0.5:
+        self.asked, self.silent = self.asked + len(silent), self.silent + int(silent.sum())
+        if self.silent > _MOST_SILENT + _SILENT_SHARE * self.asked:
             raise ServiceError(
-                f"The judge {self.backend.facts.name} said neither yes nor no to {silent.sum()} of "
-                f"{len(silent)} replies. Name another --judge, with a new --out."
+                f"The judge {self.backend.facts.name} said neither yes nor no to {self.silent} of "
+                f"{self.asked} replies. Name another --judge, with a new --out."
             )
+        if silent.any():
+            log.warning("The judge gave no verdict on %d replies, whose rows are left out.", silent.sum())
         verdicts = zip(scores.argmax(axis=1).tolist(), silent, strict=True)
         return [None if unsaid else Grade(float(right)) for right, unsaid in verdicts]

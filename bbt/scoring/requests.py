@@ -34,7 +34,7 @@ def scoring(prompt: Prompt, texts: Texts, soft: Population | None = None) -> Sco
 def writing(prompt: Prompt, texts: Texts, facts: Facts) -> GenerateRequest:
     parser, masked = prompt.parser, Capability.GENERATION not in facts.capabilities
     stops = parser.stops(texts[0]) if texts else ()
-    return GenerateRequest(texts, parser.words if masked else parser.room, prompt.soft, stops=stops)
+    return GenerateRequest(texts, parser.masks if masked else parser.room, prompt.soft, stops=stops)
 
 
 def thinking(

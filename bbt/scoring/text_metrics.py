@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from fractions import Fraction
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +20,11 @@ from bbt.text import normal_answer, spaced, words
 CLOSENESS, UNREAD, MERIT = range(3)
 # A sign must not follow a word or a number, as in "3-5" or "B-52".
 _NUMBER = re.compile(
-    r"((?<![\w)])[-\u2212])?[$\u20ac\u00a3]?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+    r"""(?P<minus>(?<![\w)])[-\u2212])? [$\u20ac\u00a3]?
+    (?: (?P<comma>(?<![\d,])\d{1,30},\d{1,2}(?!\d|,\d))
+      | (?P<plain>(?:\d{1,3}(?:,\d{3}){1,9}(?!\d)|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99})
+        (?P<power>[eE][-+]?\d{1,3})? (?:/(?P<over>[1-9]\d{0,30}))? )""",
+    re.VERBOSE,
 )
 _ANNOUNCED = re.compile(r"answer(?: is|:)|####|\\boxed", re.IGNORECASE)
 _BLEU_ORDERS = 4
@@ -77,11 +81,16 @@ def token_f1(output: str, answer: str) -> float:
     return 2 * (said & wanted).total() / (said.total() + wanted.total())
 
 
-def final_number(text: str) -> Decimal | None:
-    """The first number after the last "answer is", or else the last number."""
+def final_number(text: str) -> Fraction | None:
+    """The result that the last "answer is" announces, or else the last number."""
     *before, announced = _ANNOUNCED.split(text)
-    found = (before and _NUMBER.findall(announced)[:1]) or _NUMBER.findall(text)[-1:]
-    return Decimal("-" * bool(found[0][0]) + found[0][1].replace(",", "")) if found else None
+    result = announced.strip().partition("\n")[0].rpartition("=")[2]
+    found = (before and [*_NUMBER.finditer(result)][:1]) or [*_NUMBER.finditer(text)]
+    if not found:
+        return None
+    part = found[-1].groupdict("")
+    digits = part["comma"].replace(",", ".") + part["plain"].replace(",", "") + part["power"]
+    return Fraction("-" * bool(part["minus"]) + digits) / int(part["over"] or 1)
 
 
 def _number_match(output: str, answer: str) -> bool:

@@ -31,7 +31,7 @@ class Thinker:
         if not prompt.reasoning:
             return [""] * len(rows)
         memory = self._samples.setdefault(sample, Memory(partial(self._think, sample)))
-        single = replace(prompt, reasoning=prompt.reasoning.model_copy(update={"samples": 1}))
+        single = replace(prompt, reasoning=replace(prompt.reasoning, samples=1))
         return memory.get([(single, rows)])[0]
 
     def _think(self, sample: int, jobs: list[Job]) -> Iterator[list[str]]:
