@@ -3,15 +3,18 @@ BIN := .venv/bin
 # Byte-compiling all of torch would take longer than the demo.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint llama
+.PHONY: demo test lint llama chromium installs
 
 demo: .venv/local.installed
-	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo \
-		--template "{text} This is about {answer}." --method soft --shots 6 --max-queries 1600
+	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo --max-queries 600
 	$(BIN)/bbt predict runs/demo examples/new_tickets.csv
 
 test: .venv/dev.installed
 	$(BIN)/pytest
+
+# From a wheel and from this repository's last commit, each into an environment of its own.
+installs: .venv/dev.installed
+	$(BIN)/pytest -m install --dist load tests/test_install.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -23,6 +26,10 @@ llama: .venv/llama/bin/llama-server
 
 .venv/llama/bin/llama-server: | $(BIN)/python
 	micromamba create --quiet --yes --prefix .venv/llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# For the report's tests, which are skipped without it. This is Debian's package, and needs root.
+chromium:
+	command -v chromium || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bbt needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -16,13 +16,19 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing import Process
 from pathlib import Path
 
 import httpx2
+import numpy as np
 
 import bbt
+from bbt.prompts.demos import Demo, Demos
+from bbt.prompts.file import load_prompt
+from bbt.runs.options import Access
+from measuring import read_rows
 from tasks import ONE_LINERS
 
 TASK, CONCURRENCY, QUERIES = "agnews", 16, 3000
@@ -82,14 +88,49 @@ def report(data: Path, url: str, folder: Path) -> None:
         show("`bbt predict`", lines.count(b"\n"), start)
 
 
+def added_time(data: Path, url: str, folder: Path) -> None:
+    """Milliseconds that a loaded prompt adds to a bare client's call, one row at a time."""
+    rows = read_rows(data / "test.jsonl")[:500]
+    train = read_rows(data / "train.jsonl")
+    options = {"model": "openai:fixed", "base_url": url, "holdout": 0, "max_queries": 400}
+    bbt.optimize(train, out=folder / "readout", method="verbalizer", **options)  # type: ignore[arg-type]
+    prompt, origin = load_prompt(folder / "readout")
+    pool = tuple(Demo({"text": row["text"]}, 0) for row in train[:2000])
+    kinds = {
+        "A readout": prompt,
+        "A readout and 8 fixed demonstrations": replace(
+            prompt.members[0], demos=Demos(pool[:8], 8)
+        ),
+        "A readout and the nearest 8 of 2,000": replace(
+            prompt.members[0], demos=Demos(pool, 8, "similar_last")
+        ),
+    }
+    print("\n| Prompt | Bare call, ms | `predict`, ms | Added |\n|---|---|---|---|")
+    with httpx2.Client() as client:
+        for name, kind in kinds.items():
+            predictor, times = bbt.Predictor(kind, origin, None, Access()), []
+            for row in rows:
+                body = {"messages": kind.members[0].render([row])[0].chat()[0]}
+                start = time.perf_counter()
+                client.post(f"{url}/chat/completions", json=body).json()
+                middle = time.perf_counter()
+                predictor.predict([row])
+                times.append((middle - start, time.perf_counter() - middle))
+            bare_ms, own_ms = 1000 * np.median(times, axis=0)
+            print(f"| {name} | {bare_ms:.2f} | {own_ms:.2f} | {own_ms - bare_ms:.2f} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--latency", type=float, default=0.0, help="seconds")
+    parser.add_argument("--parts", nargs="+", default=["throughput", "added"])
     args = parser.parse_args()
     with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as out:
         Process(target=serve, args=(listener, args.latency), daemon=True).start()
-        report(args.data / TASK, f"http://127.0.0.1:{listener.getsockname()[1]}/v1", Path(out))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        for part in args.parts:
+            {"throughput": report, "added": added_time}[part](args.data / TASK, url, Path(out))
 
 
 if __name__ == "__main__":

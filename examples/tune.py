@@ -1,4 +1,4 @@
-"""Tune a soft prompt on the bundled tickets, then label a new one."""
+"""Tune a prompt on the bundled tickets, label a new one, and export the prompt as one file."""
 
 import bbt
 
@@ -6,10 +6,8 @@ result = bbt.optimize(
     "examples/tickets.csv",
     model="hf:FacebookAI/roberta-base",
     out="runs/demo",
-    template="{text} This is about {answer}.",
-    method="soft",
-    shots=6,
-    max_queries=1600,
+    max_queries=600,
 )
 print(result.verdict, result.baseline.score, result.best.score)
 print(bbt.load("runs/demo").predict([{"text": "I was charged twice"}]))
+bbt.export_prompt("runs/demo", format="python", out="runs/demo/tickets.py")

@@ -94,7 +94,7 @@ def test_each_stage_shows_its_gain_and_cost(tmp_path):
     verdict = result.rows.holdout * (1 + result.prediction.queries)
     assert sum(stage.usage.queries for stage in result.stages) + verdict == backend.queries
     shown = describe_result(result, tmp_path)
-    assert "ensemble    kept" in shown and "A prediction takes 3 queries" in shown
+    assert "ensemble    kept" in shown and "1,000 predictions take 3,000 queries" in shown
 
 
 def test_no_row_is_bought_twice_under_one_prompt(tmp_path):

@@ -1,12 +1,20 @@
+import json
+import os
+from datetime import date
+
 import numpy as np
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import bbt
 from bbt import InputError
+from bbt.cli.display import describe_plan
 from bbt.data.examples import find_labels, read_examples
 from bbt.data.read import read_table
 from bbt.prompts.template import Template
+from fakes import ScriptedBackend, make_rows
 
 CLEAN = [{"text": "fine, really", "label": "good"}, {"text": 'a "dud"', "label": "bad"}]
 
@@ -20,11 +28,109 @@ CLEAN = [{"text": "fine, really", "label": "good"}, {"text": 'a "dud"', "label":
         ("a.csv", 'text, label\n"fine, really", good\n"a ""dud""", bad\n'),
         ("a.tsv", 'text\tlabel\nfine, really\tgood\na "dud"\tbad\n'),
         ("a.tsv", 'text\tlabel\n"fine, really"\tgood\n"a ""dud"""\tbad\n'),
+        ("a.csv", 'Tickets, Q3\n\nsep=;\ntext;label\nfine, really;good\n"a ""dud""";bad\n'),
+        ("a.csv", 'label\ntext,label\n"fine, really",good\ntext,label\n"a ""dud""",bad\n'),
+        ("a.txt", 'Title\ntext\tlabel\r\nfine, really\tgood\r\na "dud"\tbad'.encode("utf-16")),
         ("a.jsonl", CLEAN),
+        ("a.json", json.dumps(CLEAN, indent=2)),
+        ("a.json", json.dumps({"version": 1, "data": CLEAN}, indent=2)),
+        ("a.json", json.dumps({"data": CLEAN})),
+        ("a.json", "\n".join(map(json.dumps, CLEAN))),
     ],
 )
 def test_files_as_they_are_saved_give_the_clean_rows(write, name, content):
-    assert read_table(write(name, content)).rows == CLEAN
+    assert read_table(write(name, content), ["label"]).rows == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("plain_rows", [0, 3000])
+def test_accents_survive_in_every_usual_encoding(write, encoding, plain_rows):
+    texts = ["just a row"] * plain_rows + ["Un café à 3 €, s\u2019il vous plaît", "Grüße, señor"]
+    content = "text\tlabel\n" + "".join(f"{text}\ta\n" for text in texts)
+    assert [
+        row["text"] for row in read_table(write("a.tsv", content.encode(encoding))).rows
+    ] == texts
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(st.text(st.characters(codec="utf-8", min_codepoint=32), max_size=30), min_size=1))
+def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, texts):
+    path = tmp_path_factory.getbasetemp() / "any.jsonl"
+    path.write_text(
+        "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in texts), "utf-8"
+    )
+    assert [row["text"] for row in read_table(path).rows] == texts
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def test_a_sheet_gives_the_text_that_it_shows(tmp_path):
+    rows = [["Q3"], [], [None, "text", "Label", "day"], [None, "=1+1", 1, date(2027, 1, 2)]]
+    rows += [[None, 2.5, "001"], [None, "a\nb", True], [None, "padded", 7]]
+    book = workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=rows)
+    book["data"]["C7"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    table = read_table(tmp_path / "a.xlsx", ["label"])
+    shown = [
+        ("=1+1", "1", "2027-01-02"),
+        ("2.5", "001", ""),
+        ("a\nb", "TRUE", ""),
+        ("padded", "007", ""),
+    ]
+    assert [tuple(row.values()) for row in table.rows] == shown
+    assert table.where(0).endswith("row 4")
+
+
+def test_two_sheets_of_rows_are_not_guessed_between(tmp_path):
+    rows = [["text", "label"], ["a", "b"]]
+    workbook(tmp_path / "a.xlsx", train=rows, test=rows)
+    with pytest.raises(InputError, match="'train' and 'test'"):
+        read_table(tmp_path / "a.xlsx", ["label"])
+
+
+def test_frames_parquet_and_datasets_give_the_same_rows(tmp_path):
+    import datasets
+    import pandas as pd
+    import pyarrow
+
+    pd.DataFrame(CLEAN).to_parquet(tmp_path / "a.parquet")
+    sources = [tmp_path / "a.parquet", pd.DataFrame(CLEAN), pyarrow.Table.from_pylist(CLEAN)]
+    assert all(
+        read_table(own).rows == CLEAN for own in [*sources, datasets.Dataset.from_list(CLEAN)]
+    )
+    numbered = datasets.Dataset.from_list(make_rows(20)).class_encode_column("label")
+    plan = bbt.dry_run(numbered, model=ScriptedBackend(), out=tmp_path / "run")
+    assert (plan.labels, plan.baseline.label_words) == ((0, 1), (("bad",), ("good",)))
+
+
+def test_a_file_or_cell_past_its_limit_is_refused(write):
+    with pytest.raises(InputError, match="line 1, has a cell past the limit of 10,000,000"):
+        read_table(write("a.jsonl", [{"text": "x" * 10_000_001}]))
+    os.truncate(path := write("b.csv", "text\n"), 3 << 30)
+    with pytest.raises(InputError, match=r"3\.0 GiB, and the limit is 1 GiB"):
+        read_table(path)
+
+
+def test_the_plan_says_what_was_read_and_hides_ids_and_giveaways(write, tmp_path):
+    rows = [
+        {"#1 ID": i // 2, "sent": f"2027-01-02 10:{i:02}", **row, "channel": "ab"[i % 2]}
+        | {"stars": 1 + 3 * (row["label"] == "good") + i % 2}
+        for i, row in enumerate(make_rows(40))
+    ]
+    rows[1] = rows[0] | {"sent": "2027-01-03 11:00"}
+    plan = bbt.dry_run(write("a.csv", rows), model=ScriptedBackend(), out=tmp_path / "run")
+    assert (plan.data.inputs, plan.data.unused) == (("text", "channel"), ("#1 ID", "sent", "stars"))
+    assert (plan.data.rows, plan.data.duplicates, sum(plan.data.classes)) == (40, 1, 40)
+    assert "40 rows from" in describe_plan(plan) and "(UTF-8 text)" in describe_plan(plan)
 
 
 def test_a_stray_quote_swallows_nothing(write):
@@ -48,8 +154,21 @@ def test_awkward_text_survives(write, suffix):
         ("a.csv", "text,label\n", "no rows"),
         ("a.jsonl", '{"text": "a"}\n{oops\n', "line 2, is not JSON"),
         ("a.jsonl", "[1]\n", "not an object"),
-        ("a.pdf", "x", r"\.csv, \.tsv and \.jsonl"),
-        ("a.csv", "text,label\ncafé,a\n".encode("cp1252"), "not UTF-8"),
+        ("a.pdf", "x", r"\.csv, \.tsv, \.json"),
+        ("a.xlsx", "text,label\n", "not an .xlsx workbook"),
+        ("a.parquet", "text,label\n", "not a Parquet file"),
+        ("a.json", json.dumps({"train": CLEAN, "test": CLEAN}), "train and test"),
+        (
+            "a.csv",
+            ("text,label\n" + "Очень хороший фильм,a\n" * 9).encode("cp1251"),
+            "Save it as UTF-8",
+        ),
+        (
+            "a.csv",
+            ("text,label\n" + "この映画は面白い,a\n" * 9).encode("shift_jis"),
+            "Save it as UTF-8",
+        ),
+        ("a.csv", "text,label\na,b\n".encode("utf-16-le"), "UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(write, name, content, message):

@@ -122,7 +122,9 @@ def test_reasoning_also_gives_labels(tmp_path):
 
 
 def test_a_raised_cap_keeps_a_winner_that_reasons(tmp_path):
-    backend = InstructedBackend(lambda t: 0.85 if len(t.fields) > 1 else 0.55, lambda _: "So it is.")
+    backend = InstructedBackend(
+        lambda t: 0.85 if len(t.fields) > 1 else 0.55, lambda _: "So it is."
+    )
     for cap in (10_000, 12_000):
         assert run(backend, tmp_path, make_rows(300), max_queries=cap).best.reasoning
 

@@ -1,9 +1,11 @@
 """The commands and their options."""
 
+import io
 import json
 import os
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,7 +30,10 @@ def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A .csv, .tsv or .jsonl file.")]
+Data = Annotated[
+    Path,
+    typer.Argument(metavar="DATA", help="A .csv, .tsv, .json, .jsonl, .xlsx or .parquet file."),
+]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder that optimize wrote.")]
 Model = Annotated[
     str,
@@ -108,6 +113,9 @@ def optimize(
         int | None, _option("N", "Of a free-text reply. Default: by the longest answer.")
     ] = None,
     scoring: Annotated[str | None, _option("MODE", "auto, logprobs or text.")] = None,
+    export_as: Annotated[
+        str | None, _option("FORMAT", "Search only what messages, python or peft can hold.")
+    ] = None,
     shots: Annotated[
         int | None, _option("K", "Use K rows a class for training and K for selection.")
     ] = None,
@@ -157,6 +165,9 @@ def predict(
     context: typer.Context,
     run: Run,
     data: Data,
+    out: Annotated[
+        Path | None, _option("FILE", "A new .csv or .tsv, with your columns too, or a .jsonl.")
+    ] = None,
     model: OtherModel = None,
     max_queries: MaxQueries = None,
     max_tokens: MaxTokens = None,
@@ -173,14 +184,18 @@ def predict(
         bool, typer.Option("--json", help="Print --dry-run's plan as JSON.")
     ] = False,
 ) -> None:
-    """Answer rows: one JSON line a row, in input order."""
+    """Answer rows: one JSON line a row, in input order. The same command resumes."""
     predictor = bbt.load(run, model=model, **_given(context))
     if dry_run:
         _show_estimate(predictor.dry_run(data), as_json)
         return
     # On a terminal the lines themselves show progress, and a bar would be drawn through them.
-    with display.Bar("rows", hidden=sys.stdout.isatty()) as bar:
-        for prediction in predictor.stream(data, lambda *done: bar.show("predict", *done)):
+    with display.Bar("rows", hidden=sys.stdout.isatty() and not out) as bar:
+        on_rows = partial(bar.show, "predict")
+        if out:
+            predictor.predict_file(data, out, on_rows)
+            return
+        for prediction in predictor.stream(data, on_rows, resume=True):
             print(json.dumps(prediction), flush=True)
 
 
@@ -217,10 +232,30 @@ def evaluate(
         return
     with display.Bar("rows") as bar:
         result = predictor.evaluate(
-            data, metric=metric, label=label, on_rows=lambda *done: bar.show("evaluate", *done)
+            data, metric=metric, label=label, on_rows=partial(bar.show, "evaluate"), resume=True
         )
     summary = f"{result['metric']} {result['score']:.3f} on {result['rows']:,} rows"
     print(json.dumps(result) if as_json else summary)
+
+
+@app.command()
+def export(
+    run: Run,
+    name: Annotated[str, _option("NAME", "messages, python or peft.", "--format")],
+    out: Annotated[Path, _option("PATH", "A new file, or for peft a folder.")],
+    model: Annotated[
+        str | None, _option("hf:NAME", "Where the weights are. Default: the run's.", "--model")
+    ] = None,
+) -> None:
+    """Write a run's prompt in a form that works without bbt."""
+    bbt.export_prompt(run, format=name, out=out, model=model)
+    display.say(f"Wrote {out}")
+
+
+@app.command()
+def report(run: Run) -> None:
+    """Write a run's report.html again, and print its path."""
+    print(bbt.write_report(run))
 
 
 @app.command()
@@ -313,6 +348,9 @@ def main() -> None:
     """Exit 2 for bad input and 3 for a failure that resumes. Typer gives 130 for Ctrl-C."""
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A paid result must not be lost to a terminal that cannot show one of its characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     display.show_logs()
     try:
         app()

@@ -4,13 +4,16 @@ import logging
 import shlex
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
+
+from bbt.report.wording import findings, headline, spent, thousand_predictions
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from bbt.runs.result import Bill, Estimate, Preview, Probed, Result
+    from bbt.report.result import Estimate, Preview, Probed, Result
 
 _SECONDS_BETWEEN_LINES = 30
 _SHOWN_LABELS = 8
@@ -87,6 +90,7 @@ class Bar:
 def describe_plan(plan: "Preview") -> str:
     answers = f"{len(plan.labels)} labels" if plan.labels else "free text"
     lines = [
+        *_describe_data(plan),
         f"Model     {plan.model} ({plan.engine})",
         f"Baseline  {plan.baseline.template!r}, {answers}",
     ]
@@ -103,17 +107,15 @@ def describe_plan(plan: "Preview") -> str:
             f". The smallest gain that they could show is above {gains.least:.3f}, and more "
             f"likely {gains.usual:.3f}"
         )
+    if plan.formats:
+        lines.append(f"Export    The winner will fit {' and '.join(plan.formats)}")
     for service in plan.services:
         seen = _SEEN[service.role]
         lines.append(f"Data      {service.endpoint} ({service.model}) will see {seen}")
-    if plan.services or {"ape", "reflect", "demos", "reason"} & {
-        stage.method for stage in plan.stages
-    }:
-        lines.append(
-            "Data      Demonstrations keep rows verbatim in prompt.json. The journal keeps replies "
-            "verbatim, and they can quote rows"
-        )
-    bill = _describe_bill(plan.usage, estimated=bool(plan.services))
+    lines.append(
+        "Data      The run folder will quote rows: as demonstrations, in the report, and in replies"
+    )
+    bill = spent(plan.usage, estimated=bool(plan.services))
     lines.append(f"At most   {bill}")
     if not plan.probed:
         lines.append(
@@ -123,9 +125,33 @@ def describe_plan(plan: "Preview") -> str:
     return "\n".join(lines)
 
 
+def _describe_data(plan: "Preview") -> list[str]:
+    data = plan.data
+    form, unused = f" ({data.form})" * bool(data.form), _listed(map(repr, data.unused))
+    lines = [
+        f"Read      {data.rows:,} rows from {data.source}{form}, "
+        f"{data.duplicates:,} of them duplicates",
+        f"Columns   {_listed(map(repr, data.inputs))} in, {data.answer!r} out"
+        + f"; not shown: {unused}" * bool(unused),
+    ]
+    lines[0] += f" and {data.empty:,} without text" * bool(data.empty)
+    if data.conflicts:
+        lines[0] += f". {data.conflicts:,} texts occur under several labels"
+    if data.classes:
+        sizes = sorted(zip(plan.labels, data.classes, strict=True), key=lambda pair: -pair[1])
+        lines.append(f"Classes   {_listed(f'{label!r} {rows:,}' for label, rows in sizes)}")
+    return lines
+
+
+def _listed(items: Iterable[str]) -> str:
+    shown = list(items)
+    more = len(shown) - _SHOWN_LABELS
+    return ", ".join(shown[:_SHOWN_LABELS]) + f" and {more:,} more" * (more > 0)
+
+
 def describe_estimate(estimate: "Estimate") -> str:
     where = f" at {estimate.endpoint}" if estimate.endpoint else ""
-    bill = _describe_bill(estimate.usage, estimated=bool(estimate.endpoint))
+    bill = spent(estimate.usage, estimated=bool(estimate.endpoint))
     return f"{estimate.rows:,} rows would go to {estimate.model}{where}: {bill}"
 
 
@@ -139,54 +165,25 @@ def describe_probe(found: "Probed") -> str:
     if found.endpoint:
         listed = price and f"${price.input:g} in and ${price.output:g} out, a million tokens"
         lines.append(f"Price     {listed or 'not listed, so --max-cost needs --price'}")
-        lines.append(f"Spent     {_describe_bill(found.usage)}")
+        lines.append(f"Spent     {spent(found.usage)}")
     return "\n".join(lines)
 
 
 def describe_result(result: "Result", out: Path) -> str:
-    difference = result.difference
-    if result.verdict == "untested":
-        lines = ["Verdict: untested. No rows were held out, so there is no score to show."]
-    elif not result.methods:
-        lines = [
-            f"The baseline's {result.metric} is {result.baseline.score:.3f} on "
-            f"{result.rows.holdout:,} held-out rows."
-        ]
-    else:
-        lines = [
-            f"Verdict: {result.verdict}. On {result.rows.holdout:,} held-out rows, {result.metric} "
-            f"went from {result.baseline.score:.3f} to {result.best.score:.3f}.",
-            f"The gain is {difference.estimate:+.3f} (95% interval {difference.low:+.3f} to "
-            f"{difference.high:+.3f}).",
-        ]
-        if result.verdict == "unclear":
-            lines.append(f"These rows could only show a gain above {difference.detectable:.3f}.")
-        if result.verdict == "worse":
-            lines.append("The baseline is kept.")
-        if result.looks > 1:
-            lines.append(
-                f"The interval is wider because this is look {result.looks} at these rows."
-            )
-    if result.baseline.unread or result.best.unread:
-        some = (
-            f"{result.baseline.unread:,} of the baseline's replies and {result.best.unread:,} of "
-            "the winner's"
-        )
-        lines.append(
-            f"No label could be read in {some}. Those rows got a guess."
-            if result.labels
-            else f"{some} were empty or reached --max-output-tokens. They count as written."
-        )
+    verdict = f"Verdict: {result.verdict}. " * bool(result.methods or result.verdict == "untested")
+    lines = [verdict + headline(result), *findings(result)]
     lines += _describe_stages(result) * (len(result.stages) > 1)
     if result.verdict != "worse":
         lines += _describe_changes(result)
-    each = result.prediction
-    cost = f", ${1000 * each.cost_usd:,.4f} a thousand" if each.cost_usd else ""
-    queries = "1 query" if each.queries == 1 else f"{each.queries} queries"
-    about = "about" if result.labels and not result.best.reasoning else "up to"
-    lines.append(f"A prediction takes {queries} and {about} {each.tokens:,} tokens{cost}.")
-    lines.append(f"Spent {_describe_bill(result.usage)} in {result.seconds.search:,.1f} s.")
-    return "\n".join([*lines, f"Next: bbt predict {shlex.quote(str(out))} DATA"])
+    run = shlex.quote(str(out))
+    lines += [
+        f"1,000 predictions take {thousand_predictions(result.prediction)}.",
+        f"Spent {spent(result.usage)} in {result.seconds.search:,.1f} s.",
+        f"Report: {out / 'report.html'}",
+    ]
+    if result.formats:
+        lines.append(f"Export: bbt export {run} --format {'|'.join(result.formats)} --out PATH")
+    return "\n".join([*lines, f"Next: bbt predict {run} DATA"])
 
 
 def _describe_stages(result: "Result") -> list[str]:
@@ -195,7 +192,7 @@ def _describe_stages(result: "Result") -> list[str]:
     for stage in result.stages:
         gain = " ".join(f"{g:+.3f}" for g in (stage.gain, stage.log_loss_gain) if g is not None)
         idle = stage.outcome == "skipped"
-        cost = "too few errors were left" if idle else _describe_bill(stage.usage)
+        cost = "too few errors were left" if idle else spent(stage.usage)
         lines.append(f"  {stage.method:<11} {stage.outcome:<9} {gain:>13}  {cost}")
     return lines
 
@@ -223,9 +220,3 @@ def _describe_changes(result: "Result") -> list[str]:
         votes = f", by a vote of {reasoning.samples}" * (reasoning.samples > 1)
         lines.append(f"Reasoning: after {reasoning.trigger!r}{votes}.")
     return lines
-
-
-def _describe_bill(bill: "Bill", *, estimated: bool = False) -> str:
-    about, tokens = "about " * estimated, bill.input_tokens + bill.output_tokens
-    cost = "" if bill.cost_usd is None else f", {about}${bill.cost_usd:,.4f}"
-    return f"{bill.queries:,} queries, {about}{tokens:,} tokens{cost}"

@@ -1,6 +1,5 @@
 """A table's input texts, and their classes or right answers."""
 
-import json
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bbt.arrays import Ints
+from bbt.data.cells import cell_text
 from bbt.data.read import Table
 from bbt.errors import InputError
 from bbt.prompts.verbalizer import Label
@@ -60,19 +60,6 @@ class Examples:
     def answer(self, index: int) -> int | str:
         """As a demonstration holds it."""
         return self.solutions[index].answers[0] if self.solutions else int(self.targets[index])
-
-
-def cell_text(cell: Any) -> str:
-    """A cell as it was typed. A missing value is empty."""
-    if isinstance(cell, str):
-        return cell
-    cell = cell.item() if isinstance(cell, np.generic) else cell
-    # pandas marks a gap with NaN or with its own NA.
-    if cell is None or (isinstance(cell, float) and cell != cell) or str(cell) == "<NA>":
-        return ""
-    if isinstance(cell, bool | list | dict):
-        return json.dumps(cell, ensure_ascii=False, default=str)
-    return str(cell)
 
 
 def read_inputs(table: Table, names: Sequence[str]) -> tuple[dict[str, str], ...]:

@@ -1,36 +1,36 @@
 """Reads rows from a file or from objects in memory."""
 
-import csv
-import io
-import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bbt.data.files import DataFile
 from bbt.errors import InputError
 
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-_LONGEST_CELL = 10_000_000
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
 @dataclass(frozen=True)
 class Table:
+    """`lines` places each row in its file. `class_names` are a dataset's own, by column."""
+
     rows: list[dict[str, Any]]
     source: str
     lines: list[int] | None = None
+    unit: str = "row"
+    form: str = ""  # how the file was read, in words
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
     def where(self, index: int) -> str:
-        return f"{self.source}, " + (
-            f"line {self.lines[index]}" if self.lines else f"row {index + 1}"
-        )
+        return f"{self.source}, {self.unit} {self.lines[index] if self.lines else index + 1}"
 
     def find(self, name: str, mend: str) -> str:
         """The column of this name, or the only one that differs from it in case alone."""
@@ -39,101 +39,74 @@ class Table:
         if name in alike or len(alike) == 1:
             return name if name in alike else alike[0]
         shown = ", ".join(repr(column[:40]) for column in columns[:12])
-        if self.lines and any(len(column) > 60 or column.isdigit() for column in columns):
-            mend = "It seems to have no header: add a first line that names the columns."
+        if self.lines and any(map(_looks_like_data, columns)):
+            mend = (
+                "It seems to have no header: add a first line that names the columns, such as "
+                "text,label."
+            )
         raise InputError(f"{self.source} has no column {name!r}; it has {shown}. {mend}")
 
 
-def read_table(rows: Rows) -> Table:
-    """`rows` is a path, a list of dicts, a DataFrame or a Hugging Face dataset."""
+def read_table(rows: Rows, wanted: Sequence[str] = ()) -> Table:
+    """`rows` is a path, a list of dicts, a DataFrame or a Hugging Face dataset.
+
+    A file's header is the line with one of the `wanted` names, so a title above it is skipped.
+    """
     if isinstance(rows, str | os.PathLike):
-        return _read_file(Path(rows))
+        return next(_file_parts(DataFile(Path(rows), wanted), None))
     if isinstance(rows, Mapping):
-        raise InputError("Rows must be a list of dicts. Put a single row in a list: [row].")
-    # A DataFrame iterates over its column names.
-    records = list(rows.to_dict("records") if hasattr(rows, "iloc") else rows)  # type: ignore[attr-defined]
+        raise InputError(
+            "Rows must be a list of dicts. Put a single row in a list, as in [row], or pick one "
+            'split of a dataset, as in dataset["train"].'
+        )
+    records = list(_records(rows))
     for i, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise InputError(f"Row {i + 1} is a {type(record).__name__}; each must be a dict.")
-    return Table([{str(name): cell for name, cell in row.items()} for row in records], "The data")
+    features = getattr(rows, "features", None)
+    named = features.items() if isinstance(features, Mapping) else ()
+    return Table(
+        [{str(name): cell for name, cell in row.items()} for row in records],
+        "The data",
+        class_names={name: kind.names for name, kind in named if hasattr(kind, "int2str")},
+    )
 
 
-def _read_file(path: Path) -> Table:
-    suffix = path.suffix.lower()
-    if suffix not in (".csv", ".tsv", ".txt", ".jsonl", ".ndjson"):
-        raise InputError(f"Cannot read {path}: bbt reads .csv, .tsv and .jsonl files.")
-    try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise InputError(
-            f'{path} is not UTF-8. Save it as UTF-8 ("CSV UTF-8" in Excel).'
-        ) from error
-    numbered = list(_json_lines(text, path) if "json" in suffix else _delimited(text, path))
-    if not numbered:
-        raise InputError(f"{path} holds no rows.")
-    return Table([row for _, row in numbered], str(path), [line for line, _ in numbered])
+class Parts:
+    """Rows in tables of `size`, which can be gone through again. A file is never held whole."""
 
+    def __init__(self, rows: Rows, wanted: Sequence[str], size: int) -> None:
+        is_file = isinstance(rows, str | os.PathLike)
+        self._source = DataFile(Path(rows), wanted) if is_file else read_table(rows)  # type: ignore[arg-type]
+        self._size = size
 
-def _json_lines(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    # Not splitlines(), which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number}, is not JSON: {error.msg}.") from error
-        if not isinstance(row, dict):
-            raise InputError(f'{path}, line {number}, is not an object like {{"text": ...}}.')
-        yield number, row
-
-
-def _delimited(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    first = text.lstrip().partition("\n")[0]
-    outside = _QUOTED.sub("", first)
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=outside.count)
-    records = ((n, cells) for n, cells in _records(text, delimiter, path) if "".join(cells).strip())
-    header_line, header = next(records, (0, []))
-    names = [name.strip() for name in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    width = max((i + 1 for i, name in enumerate(names) if name), default=0)
-    for number, cells in records:
-        if len(cells) < width or "".join(cells[width:]).strip():
-            raise InputError(
-                f"{path}, line {number}, has {len(cells)} cells, but the header on line "
-                f"{header_line} names {width} columns. Check that this is the header, and that "
-                f"every cell that holds {delimiter!r} is in double quotes."
-            )
-        yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
-
-
-def _records(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    if delimiter == "\t":
-        # Tab-separated files are often written without quoting. When every line is a whole row,
-        # a quote cannot be opening a cell that spans lines, so it must swallow nothing.
-        lines = [
-            (n, line.split("\t")) for n, line in enumerate(text.split("\n"), 1) if line.strip()
-        ]
-        if len({len(cells) for _, cells in lines}) == 1:
-            yield from ((n, [_unquote(cell) for cell in cells]) for n, cells in lines)
+    def __iter__(self) -> Iterator[Table]:
+        if isinstance(source := self._source, DataFile):
+            yield from _file_parts(source, self._size)
             return
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = 1
-    try:
-        for cells in reader:
-            yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f'{path}, line {number}: {error}. A quoted cell must end with ", and a " inside it '
-            "must be doubled."
-        ) from error
+        for start in range(0, len(source.rows), self._size):
+            rows = source.rows[start : start + self._size]
+            yield replace(source, rows=rows, lines=[*range(start + 1, start + 1 + len(rows))])
 
 
-def _unquote(cell: str) -> str:
-    quoted = _QUOTED.fullmatch(cell)
-    return quoted[1].replace('""', '"') if quoted else cell
+def _records(rows: Any) -> Iterable[Any]:
+    """A DataFrame iterates over its columns."""
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
+        return rows.to_dict("records")  # type: ignore[no-any-return]
+    for method in ("to_dicts", "to_pylist"):  # Polars and Arrow
+        if hasattr(rows, method):
+            return getattr(rows, method)()  # type: ignore[no-any-return]
+    return rows  # type: ignore[no-any-return]
+
+
+def _file_parts(file: DataFile, size: int | None) -> Iterator[Table]:
+    numbered, empty = file.rows(), True
+    while part := list(islice(numbered, size)):
+        empty, lines = False, [line for line, _ in part]
+        yield Table([row for _, row in part], str(file.path), lines, file.unit, file.form)
+    if empty:
+        raise InputError(f"{file.path} holds no rows.")
+
+
+def _looks_like_data(name: str) -> bool:
+    return len(name) > 60 or name.isdigit() or (name.count(" ") > 2 and name[-1] in ".?!")

@@ -24,7 +24,7 @@ class Split(Record):
     holdout: tuple[int, ...]
 
 
-def text_keys(examples: Examples) -> list[Hashable]:
+def text_keys(examples: Examples) -> list[tuple[str, ...]]:
     return [tuple(fold(text) for text in row.values()) for row in examples.rows]
 
 

@@ -37,11 +37,14 @@ class Aim(Protocol):
 
 @dataclass(frozen=True)
 class LabelAim:
-    """Cross-entropy of centred scores, which are softened by `sharpness`."""
+    """Cross-entropy of scores that are softened by `sharpness`. If it `calibrates`, no query is
+    spent on learning a bias.
+    """
 
     prompt: Prompt
     search: Search
     sharpness: float
+    calibrates: bool
 
     def scores(self, soft: Population) -> Floats:
         return self.search.evaluator.population(self.prompt, soft, self.search.train.rows)
@@ -50,7 +53,7 @@ class LabelAim:
         return self.search.evaluator.scores(self.prompt, self.search.train.rows)
 
     def prepared(self, scores: Floats) -> Floats:
-        return centre(scores)
+        return centre(scores) if self.calibrates else scores
 
     def loss(self, prepared: Floats) -> Floats:
         return cross_entropy(self._logits(prepared), self.search.train.targets)
@@ -62,12 +65,13 @@ class LabelAim:
     def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
         train, selection = self.search.train, self.search.selection
         found = self.search.evaluator.population(self.prompt, soft, selection.rows)[0]
-        # The search has fitted the training rows, so they overstate how sure the prompt can be.
-        calibration = temper(
-            fit_calibration(scores, train.targets), self._prior, found, selection.targets
-        )
-        prompt = replace(self.prompt, soft=soft.member(0)).reading(calibration=calibration)
-        loss = float(cross_entropy(calibration.apply(found), selection.targets))
+        prompt, logits = replace(self.prompt, soft=soft.member(0)), found
+        if self.calibrates:
+            # The search has fitted the training rows, so they overstate how sure it can be.
+            fitted = fit_calibration(scores, train.targets)
+            calibration = temper(fitted, self._prior, found, selection.targets)
+            prompt, logits = prompt.reading(calibration=calibration), calibration.apply(found)
+        loss = float(cross_entropy(logits, selection.targets))
         return loss, LabelTrial(prompt, selection, prompt.verbalizer.read(found))
 
     @cached_property
@@ -75,7 +79,7 @@ class LabelAim:
         return log_prior(self.search.train.targets, len(self.prompt.verbalizer.labels))
 
     def _logits(self, prepared: Floats) -> Floats:
-        return self.sharpness * prepared + self._prior
+        return self.sharpness * prepared + self._prior * self.calibrates
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from bbt.arrays import Floats
 from bbt.data.examples import Examples
 from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer
+from bbt.prompts.formats import Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.scoring.evaluator import Evaluator
@@ -121,6 +122,15 @@ class Method(Record, ABC):
     def for_text(self) -> "Method | None":
         """The method as it works on free text, if it does."""
         return None
+
+    @property
+    def makes(self) -> Features:
+        """What it can add to a prompt, of the things that some export format cannot hold."""
+        return set()
+
+    def within(self, holds: Features) -> "Method":
+        """With the settings that keep it to these features, as far as it has such."""
+        return self
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         """The prompt in the form that is searched. It spends nothing, so a plan can size it."""

@@ -7,6 +7,7 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.data.examples import Examples
 from bbt.methods.base import Method, Search
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.scoring.calibration import fit_calibration
@@ -30,6 +31,10 @@ class Calibrate(Method):
     share: ClassVar[int] = 1
 
     by: Literal["auto", "rows", "contextual", "domain"] = "auto"
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.CALIBRATION}
 
     def least_queries(self, train: int, selection: int) -> int:
         return train + {"contextual": len(_CONTENT_FREE), "domain": BLANK_ROWS}.get(self.by, 0)

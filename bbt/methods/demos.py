@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -18,8 +18,9 @@ from bbt.methods.base import Search
 from bbt.methods.finals import open_race
 from bbt.methods.race import Entrant, Race, Racing, field_size, least_queries
 from bbt.prompts.demos import Demo, Demos
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.similarity import Index
+from bbt.prompts.similarity import index_of
 from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
 from bbt.storage import split_commas
@@ -49,6 +50,20 @@ class Demonstrations(Racing):
 
     def for_text(self) -> "Demonstrations":
         return _TextDemonstrations(**dict(self))
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.NEAREST} if "nearest" in self.sources else set()
+
+    def within(self, holds: Features) -> Self:
+        return self.model_copy(
+            update={
+                "sources": tuple(
+                    s for s in self.sources if s != "nearest" or Feature.NEAREST in holds
+                )
+                or self.sources
+            }
+        )
 
     def wanted_rows(self, queries: int) -> int:
         return max(self.rows, self.pool)
@@ -148,7 +163,8 @@ class _Maker:
             yield replace(best, order="similar_first")
             yield replace(best, count=max(1, best.count // 2))
             return
-        yield replace(best, order="similar_last")
+        if "nearest" in self._method.sources:
+            yield replace(best, order="similar_last")
         if not self._prompt.writes:
             yield from self._by_entropy(best, race)
         while True:
@@ -156,7 +172,7 @@ class _Maker:
 
     @cached_property
     def _similarity(self) -> Floats:
-        return Index(self._choice.rows).similarity(self._choice.rows)
+        return index_of(self._choice.rows).similarity(self._choice.rows)
 
     def _fixed(self, rows: list[int]) -> Demos:
         """Shuffled, since a model would copy labels that come in turn."""

@@ -14,6 +14,7 @@ from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Entrant, Race, Racing
 from bbt.methods.templates import Templates, general
 from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote, ballots
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Calibration
 from bbt.scoring.calibration import fit_blend
@@ -37,6 +38,10 @@ class Ensembling(Racing):
     @property
     def queries_a_row(self) -> int:
         return self.members
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.ENSEMBLE, Feature.CALIBRATION, Feature.FILTERS}
 
     def largest(self, prompt: Prompt, train: Examples) -> Prompt:
         return Templates().largest(prompt, train)

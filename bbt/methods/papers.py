@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -11,6 +11,7 @@ from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
 from bbt.methods.strategy import SOFT_NEEDS, Strategy
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt.scoring.losses import cross_entropy, hinge
@@ -32,12 +33,25 @@ class Bbt(Method):
     calls: int = Field(8000, ge=1)
     select_every: int = Field(100, ge=1)
     loss: Literal["auto", "cross_entropy", "hinge"] = "auto"
+    first: bool = False
+
+    @property
+    def makes(self) -> Features:
+        return {
+            Feature.SOFT,
+            *[Feature.INNER_SOFT] * (not self.first or Capability.LAYER_INPUT in self.needs),
+        }
+
+    def within(self, holds: Features) -> Self:
+        return self.model_copy(update={"first": self.first or Feature.INNER_SOFT not in holds})
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         facts, soft = backend.facts, prompt.soft
         if soft is None:
             filler = range(_FIRST_FILLER_TOKEN, _FIRST_FILLER_TOKEN + self.tokens)
-            placement = Placement(tuple(i % facts.vocabulary for i in filler), facts.start_tokens)
+            placement = Placement(
+                tuple(i % facts.vocabulary for i in filler), facts.start_tokens * (not self.first)
+            )
             soft = SoftPrompt.blank(placement, facts.width)
         if not soft.placement.tokens:
             raise InputError("This method needs prompt tokens, and the stage before it has none.")

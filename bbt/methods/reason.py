@@ -13,6 +13,7 @@ from bbt.methods.finals import open_race
 from bbt.methods.race import Entrant, Race, Racing, field_size, least_queries
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.ensemble import Answerer
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.parser import MOST_ROOM
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.reasoning import CONCLUSION, Reasoning
@@ -61,6 +62,10 @@ class Reason(Racing):
     @property
     def queries_a_row(self) -> int:
         return max(2 * self.samples, 2 + self.parts)
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.REASONING}
 
     def least_queries(self, train: int, selection: int) -> int:
         return 2 * least_queries(1, 8)

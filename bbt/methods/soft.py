@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -17,6 +17,7 @@ from bbt.methods.finals import FINAL_ROWS, final, final_queries
 from bbt.methods.strategy import SOFT_NEEDS, Strategy
 from bbt.methods.surrogate import LinearScores, Objective
 from bbt.prompts.ensemble import Answerer
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
 from bbt.scoring.trial import Trial, paired
@@ -45,20 +46,30 @@ class Soft(Method):
     sharpness: float = Field(0.3, gt=0)
     penalty: float = Field(10.0, gt=0)
     patience: int = Field(8, ge=1)
+    plain: bool = False
 
     def for_text(self) -> "Soft":
         return _Prefix(**self.model_dump(exclude_unset=True))
 
+    @property
+    def makes(self) -> Features:
+        return {Feature.SOFT, *[Feature.INNER_SOFT, Feature.CALIBRATION] * (not self.plain)}
+
+    def within(self, holds: Features) -> Self:
+        return self.model_copy(update={"plain": self.plain or Feature.INNER_SOFT not in holds})
+
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         facts, soft = backend.facts, prompt.soft
         if soft is None:
-            placement = Placement(backend.tokenize(self.text), facts.start_tokens)
+            placement = Placement(
+                backend.tokenize(self.text), facts.start_tokens * (not self.plain)
+            )
             soft = SoftPrompt.blank(placement, facts.width)
-        if Capability.LAYER_INPUT in facts.capabilities:
+        if Capability.LAYER_INPUT in facts.capabilities and not self.plain:
             soft = soft.grown(len(facts.scales), at_slot=True)
         if not soft.placement.positions:
             raise InputError("soft.text is empty, which leaves nothing to tune on this model.")
-        return replace(prompt.by_words(), soft=soft)
+        return replace(prompt.by_words().unfitted() if self.plain else prompt.by_words(), soft=soft)
 
     def least_queries(self, train: int, selection: int) -> int:
         return (1 + self.population + _STEPS) * train + 2 * selection
@@ -68,7 +79,7 @@ class Soft(Method):
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         rival = search.board.trial(search.incumbent) if search.must_gain else None
-        aim = LabelAim(prompt, search, self.sharpness)
+        aim = LabelAim(prompt, search, self.sharpness, calibrates=not self.plain)
         return search.board.note(self._best(_Walk(self, prompt, search, aim, rng), search, rival))
 
     def _best(self, walk: "_Walk", search: Search, rival: Trial | None) -> Trial:

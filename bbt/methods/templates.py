@@ -17,6 +17,7 @@ from bbt.methods.finals import open_race
 from bbt.methods.proposals import draw_examples, longest_examples
 from bbt.methods.race import Racing, field_size, least_queries
 from bbt.methods.variants import variants
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
 from bbt.service.protocol import Backend, Capability, GenerateRequest
@@ -36,6 +37,7 @@ class Templates(Racing):
     candidates: int = Field(12, ge=0, le=200)
     written: int = Field(4, ge=0, le=100)
     templates: tuple[str, ...] = ()
+    filters: bool = True
 
     @field_validator("templates", mode="before")
     @classmethod
@@ -45,6 +47,13 @@ class Templates(Racing):
     def for_text(self) -> Self:
         # A written phrase leads up to a label, and would not suit a sentence.
         return self.model_copy(update={"written": 0})
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.FILTERS} if self.filters else set()
+
+    def within(self, holds: Features) -> Self:
+        return self.model_copy(update={"filters": self.filters and Feature.FILTERS in holds})
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         masked = Capability.MASK_FILLING in backend.facts.capabilities
@@ -90,6 +99,8 @@ class Templates(Racing):
         written = self._written(prompt, search, min(self.written, size // 3), rng)
         field = [replace(prompt, template=Template(text)) for text in self.templates]
         field += [*written, *general(prompt, search)[: size - len(written)]]
+        if not self.filters:
+            field = [replace(one, template=one.template.unfiltered()) for one in field]
         race.heat(race.enter(field), search.queries_left)
         return race.winner()
 

@@ -3,7 +3,7 @@
 import logging
 from itertools import islice, product
 from string import ascii_lowercase
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -14,6 +14,7 @@ from bbt.methods.calibrate import BLANK_ROWS, FEW_ROWS, Calibrate
 from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Race, Racing
 from bbt.prompts.ensemble import Answerer
+from bbt.prompts.formats import Feature, Features
 from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.readout import Readout
@@ -41,6 +42,13 @@ class Verbalize(Racing):
     readout: bool = True
     top: int | None = Field(None, ge=0, le=4096)
     words: int = Field(6, ge=1, le=MOST_WORDS)
+
+    @property
+    def makes(self) -> Features:
+        return {Feature.CALIBRATION, *[Feature.READOUT] * self.readout}
+
+    def within(self, holds: Features) -> Self:
+        return self.model_copy(update={"readout": self.readout and Feature.READOUT in holds})
 
     def start(self, prompt: Prompt, backend: Backend) -> Prompt:
         most = backend.facts.top_tokens

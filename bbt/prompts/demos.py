@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from bbt.prompts.similarity import Index, Inputs
+from bbt.prompts.similarity import Index, Inputs, index_of
 from bbt.text import fold
 
 Order = Literal["given", "similar_last", "similar_first"]
@@ -43,16 +43,16 @@ class Demos:
         chosen = list(islice(others, self.count))
         return chosen[::-1] if self.order == "similar_last" else chosen
 
-    def _rankings(self, rows: Inputs) -> Iterator[range | list[int]]:
+    def _rankings(self, rows: Inputs) -> Iterator[Iterable[int]]:
         if self.order == "given":
             yield from (range(len(self.examples)) for _ in rows)
         elif rows:
             for cosines in self._index.similarity(rows):
-                yield np.argsort(-cosines, kind="stable").tolist()
+                yield np.argsort(-cosines, kind="stable")
 
     @cached_property
     def _index(self) -> Index:
-        return Index([example.row for example in self.examples])
+        return index_of([example.row for example in self.examples])
 
     @cached_property
     def _identities(self) -> list[dict[str, str]]:

@@ -13,7 +13,7 @@ from bbt.prompts.verbalizer import Verbalizer, unread
 Vote = Literal["uniform", "weighted", "majority"]
 MOST_MEMBERS = 16
 # Of a vote. It lets the members' confidence settle a tie, and no more.
-_TIE_SHARE = 0.01
+TIE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,5 @@ def ballots(logprobs: Floats, vote: Vote) -> Floats:
     if vote != "majority":
         return logprobs
     chosen = (logprobs == logprobs.max(axis=1, keepdims=True)) & ~unread(logprobs)[:, None]
-    votes: Floats = chosen + _TIE_SHARE * np.exp(logprobs)
+    votes: Floats = chosen + TIE_SHARE * np.exp(logprobs)
     return votes

@@ -1,17 +1,28 @@
 """Takes a free-text answer out of a written reply."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.template import Rendered
+from bbt.text import normal_answer
 
 MOST_ROOM = 4096
 # For a model that explains itself around its answer.
 _WORDY_ROOM = 256
 _INNER_MARK = re.compile(r"[^\w\s](?= )")
+
+
+@dataclass(frozen=True)
+class Output:
+    """`problem` is `refused`, `unfinished` if the reply ran out of room, or `unread` if empty."""
+
+    text: str
+    problem: str | None = None
+    thought: str = ""
 
 
 @dataclass(frozen=True)
@@ -57,11 +68,27 @@ class Parser:
         closing = text.after[0].strip()
         return ("\n", f"{closing} ") if closing and closing not in self.marks else ("\n",)
 
+    def repeated(self, text: Rendered) -> str:
+        """A model whose reply could not be begun for it often begins it alike.
+
+        A single word or sign may be the answer's own.
+        """
+        lead = text.lead.strip()
+        return lead if lead.endswith(":") else f"{lead} " * (" " in lead)
+
     def read(self, reply: str, text: Rendered) -> str:
-        reply, lead = without_thought(reply).lstrip(), text.lead.strip()
-        # A model whose reply could not be begun for it often begins it alike. One word or sign
-        # may be the answer's own.
-        if lead.endswith(":") or (" " in lead and reply.startswith(f"{lead} ")):
-            reply = reply.removeprefix(lead)
+        reply = without_thought(reply).lstrip().removeprefix(self.repeated(text))
         answer, _ = before_stop(reply, self.stops(text))
         return answer.strip().removesuffix(text.after[0].strip()).strip()
+
+    def output(self, reply: str, text: Rendered, problem: str | None) -> Output:
+        answer, thought = self.read(reply, text), text.fields[-1] * text.thoughts
+        return Output(answer, problem or (None if answer else "unread"), thought)
+
+
+def commonest(outputs: Sequence[Output]) -> Output:
+    """The commonest answer. The first sample, which is the likeliest, settles a tie."""
+    if len(outputs) == 1:
+        return outputs[0]
+    votes = Counter(normal_answer(output.text) for output in outputs if output.text)
+    return max(outputs, key=lambda output: votes[normal_answer(output.text)])

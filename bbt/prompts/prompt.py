@@ -1,7 +1,7 @@
 """The thing that is optimized."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
@@ -71,8 +71,10 @@ class Prompt:
 
     def unfitted(self) -> "Prompt":
         """Sends the same, and has learned nothing of how to read it."""
-        if self.writes:
-            return self
+        return self if self.writes else self._unfitted
+
+    @cached_property
+    def _unfitted(self) -> "Prompt":
         readout = self.verbalizer.readout
         return self.reading(calibration=None, tilt=None, readout=readout and readout.blank)
 

@@ -1,5 +1,6 @@
 """Finds the answer that a written reply gives."""
 
+import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
@@ -75,10 +76,14 @@ def before_stop(reply: str, stops: tuple[str, ...]) -> tuple[str, bool]:
 
 
 def text_scores(reply: str, answers: tuple[str, ...]) -> Floats:
+    return np.array(said_scores(reply, answers))
+
+
+def said_scores(reply: str, answers: tuple[str, ...]) -> list[float]:
     """Log-probabilities of the answers. They are all equal when the reply gives none."""
-    scores = np.full(len(answers), np.log(_DOUBT / len(answers)))
+    scores = [math.log(_DOUBT / len(answers))] * len(answers)
     if mention := find_answer(reply, answers):
-        scores[mention.answer] = np.log1p(-_DOUBT)
+        scores[mention.answer] = math.log1p(-_DOUBT)
     return scores
 
 

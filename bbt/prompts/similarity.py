@@ -1,36 +1,66 @@
 """How alike rows are, from their characters alone, so that it needs no model and no language."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, count, repeat
 from typing import Any
+
+import numpy as np
 
 from bbt.arrays import Floats
 
 Inputs = Sequence[Mapping[str, str]]
 
 
-class Index:
-    """TF-IDF over the character n-grams of some rows."""
+def row_text(row: Mapping[str, str]) -> str:
+    # The marks make a row's first and last words features of their own.
+    return re.sub(r"\s\s+", " ", f"^ {' '.join(row[name] for name in sorted(row))} $".lower())
 
-    def __init__(self, rows: Inputs) -> None:
-        self._vectorizer, self._columns = _fitted(tuple(_joined(rows)))
+
+def grams(text: str) -> Counter[str]:
+    return Counter([text[i : i + n] for n in range(2, 6) for i in range(len(text) - n + 1)])
+
+
+class Index:
+    """TF-IDF over the character n-grams of some rows.
+
+    scikit-learn's would add a second to a prediction's start, and a millisecond to each call.
+    """
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        counts = [*map(grams, texts)]
+        holders = Counter(chain.from_iterable(counts))
+        self._places = dict(zip(holders, count(), strict=False))
+        # The last place is for the n-grams that no indexed row has.
+        self._rarity = np.r_[1 + np.log((1 + len(texts)) / (1 + np.array([*holders.values()]))), 0]
+        self._columns = self._vectors(counts).T.tocsr()
 
     def similarity(self, rows: Inputs) -> Floats:
         """Cosines, (rows, indexed rows). Rounded, so that ties fall alike on every machine."""
-        cosines: Floats = (self._vectorizer.transform(_joined(rows)) @ self._columns).toarray()
-        return cosines.round(9)
+        cosines = []
+        for row in rows:
+            places, weights = self._weighted(grams(row_text(row)))
+            cosines.append(self._columns[places].T @ weights)
+        return np.round(cosines, 9)
+
+    def _vectors(self, counts: list[Counter[str]]) -> Any:
+        from scipy.sparse import csr_array
+
+        places, weights = zip(*map(self._weighted, counts), strict=True)
+        parts = np.concatenate(weights), np.concatenate(places), np.cumsum([0, *map(len, places)])
+        return csr_array(parts, shape=(len(counts), len(self._rarity)))
+
+    def _weighted(self, counts: Counter[str]) -> tuple[Any, Floats]:
+        places = np.fromiter(map(self._places.get, counts, repeat(len(self._places))), np.int32)
+        weights = (1 + np.log(np.fromiter(counts.values(), float))) * self._rarity[places]
+        return places, weights / (np.linalg.norm(weights) or 1)
 
 
-@lru_cache(maxsize=4)
-def _fitted(texts: tuple[str, ...]) -> tuple[Any, Any]:
-    """Cached, since the candidates of a search index one pool again and again."""
-    # A second of start-up, which prompts without such an index should not pay.
-    from sklearn.feature_extraction.text import TfidfVectorizer
-
-    vectorizer = TfidfVectorizer(analyzer="char", ngram_range=(2, 5), sublinear_tf=True)
-    return vectorizer, vectorizer.fit_transform(texts).T.tocsr()
+def index_of(rows: Inputs) -> Index:
+    return _index(tuple(map(row_text, rows)))
 
 
-def _joined(rows: Inputs) -> list[str]:
-    # The marks make a row's first and last words features of their own.
-    return [f"^ {' '.join(row[name] for name in sorted(row))} $" for row in rows]
+# The candidates of a search index one pool again and again.
+_index = lru_cache(maxsize=4)(Index)

@@ -161,6 +161,9 @@ class Template:
         *parts, lead = self._halves[0] if self.ends_in_slot else self._without_slot()
         return Template.of([*parts, f"{lead[: _reply_start(lead)].rstrip()}\n{words} ", SLOT, "."])
 
+    def unfiltered(self) -> "Template":
+        return Template.of([split_filters(p)[0] if i % 2 else p for i, p in enumerate(self.parts)])
+
     def _without_slot(self) -> list[str]:
         return ["", *(part for name in self.columns for part in (name, "\n"))]
 

@@ -8,13 +8,12 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr, model
 
 from bbt.arrays import Floats
 from bbt.prompts.readout import Readout
+from bbt.prompts.ties import TIE_BREAK
 from bbt.storage import Record
 
 Label = StrictStr | StrictBool | StrictInt | StrictFloat
 # A longer list of labels would crowd the row out of a small model's context.
 LONGEST_LIST = 300
-# Added to one of several labels that tie.
-TIE_BREAK = 1e-6
 
 
 class Calibration(Record):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bbt.data.examples import cell_text
+from bbt.data.cells import cell_text
 from bbt.data.read import Table
 from bbt.errors import InputError
 from bbt.methods.bank import frames
@@ -16,7 +16,10 @@ from bbt.text import fold
 
 log = logging.getLogger(__name__)
 
-_IDENTIFIER = re.compile(r"(?=\D*\d)[\w.:/#-]+", re.ASCII)
+_CODE = re.compile(r"[\w.:/#@+-]+( \d\d?:\d\d\S*)?", re.ASCII)
+_HAS_DIGIT = re.compile(r"\d")
+_ID_NAME = re.compile(r"(?i:(\A|[\W_])(id|idx|index|[gu]uid)\Z|\Aunnamed: )|[a-z]I[Dd]\Z")
+_ROWS_A_VALUE, _LONGEST_CATEGORY = 4, 30
 # By its cells alone, a worked solution cannot be told from a passage that holds the answer.
 _WORKING = {"rationale", "explanation", "reasoning", "solution"}
 
@@ -49,27 +52,34 @@ def choose_instruction(options: Options, choices: Sequence[str]) -> str:
 def _shown_columns(
     table: Table, columns: list[str], answers: Sequence[str], *, text: bool
 ) -> list[str]:
-    """Not ids, which hide duplicates, nor the answer under another name."""
-    for name in list(columns):
-        cells = [cell_text(row.get(name)).strip() for row in table.rows]
-        if not any(cells):
-            reason = "is empty"
-        elif _gives_away(name, cells, [*map(fold, answers)], text=text):
-            reason = f"gives the {'answer' if text else 'label'} away"
-        elif len(set(cells)) == len(cells) and all(map(_IDENTIFIER.fullmatch, cells)):
-            reason = "looks like an id"
-        else:
-            continue
-        if len(columns) > 1:
-            columns.remove(name)
+    """Not ids, which hide duplicates, nor the answer under another name. One always stays."""
+    cells = {name: [cell_text(row.get(name)).strip() for row in table.rows] for name in columns}
+    answers = [*map(fold, answers)]
+    reasons = {name: _unfit(name, own, answers, text=text) for name, own in cells.items()}
+    if columns and all(reasons.values()):
+        reasons[max(columns, key=lambda name: sum(map(len, cells[name])))] = ""
+    for name, reason in reasons.items():
+        if reason:
             log.warning("Column %r %s, so it is not shown. --template can add it.", name, reason)
-    return columns
+    return [name for name, reason in reasons.items() if not reason]
 
 
-def _gives_away(name: str, cells: list[str], answers: list[str], *, text: bool) -> bool:
+def _unfit(name: str, cells: list[str], answers: list[str], *, text: bool) -> str:
+    if not any(cells):
+        return "is empty"
+    distinct, codes = len(set(cells)), all(_CODE.fullmatch(cell) for cell in cells if cell)
+    # A sum's terms look like ids too, so for free text only the name tells.
+    unique = not text and distinct == len(cells) and all(map(_HAS_DIGIT.search, cells))
+    if codes and (unique or _ID_NAME.search(name)):
+        return "looks like an id"
     if text:
-        return name.casefold() in _WORKING or [*map(fold, cells)] == answers
-    return len(set(cells)) == len(set(answers)) == len(set(zip(cells, answers, strict=True)))
+        given = name.casefold() in _WORKING or [*map(fold, cells)] == answers
+        return "gives the answer away" * given
+    # Such as a rating beside a sentiment, or a finer category. Longer cells are the input itself.
+    few = distinct == len(set(answers)) or (
+        distinct <= len(cells) / _ROWS_A_VALUE and max(map(len, cells)) <= _LONGEST_CATEGORY
+    )
+    return "gives the label away" * (few and distinct == len({*zip(cells, answers, strict=True)}))
 
 
 def _plain_template(columns: Sequence[str], *, text: bool) -> Template:
@@ -86,10 +96,16 @@ def _plain_template(columns: Sequence[str], *, text: bool) -> Template:
     return Template("\n".join([*lines, "Label: {answer}."]))
 
 
-def choose_words(labels: tuple[Label, ...], given: Mapping[Any, Sequence[str] | str]) -> Verbalizer:
-    """Words that the user gives count as written. Labels' own names count in any case."""
+def choose_words(
+    labels: tuple[Label, ...], names: Sequence[str], given: Mapping[Any, Sequence[str] | str]
+) -> Verbalizer:
+    """Words that the user gives count as written. Labels' own names count in any case.
+
+    `names` are those that a dataset has for its numbered classes.
+    """
+    named: dict[object, str] = dict(enumerate(names))
     words: dict[str, tuple[str, ...]] = {
-        fold(cell_text(label)): (cell_text(label),) for label in labels
+        fold(cell_text(label)): (named.get(label) or cell_text(label),) for label in labels
     }
     for label, own in given.items():
         if fold(cell_text(label)) not in words:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from bbt.errors import InputError
+from bbt.export.target import formats_of
 from bbt.methods import METHODS, make_method
 from bbt.methods.base import Method
 from bbt.methods.race import RACE_ROWS
+from bbt.prompts.formats import HOLDS, Feature, features_of, misfit
 from bbt.runs.models import Models, check_answers
 from bbt.runs.options import Options
 from bbt.runs.task import Task
@@ -30,7 +32,26 @@ def methods_for(task: Task, options: Options) -> dict[str, Method]:
     """Those that work on this kind of task, with the user's settings."""
     made = {name: make_method(name, options.settings) for name in METHODS}
     suited = {name: method.for_text() if task.writes else method for name, method in made.items()}
-    return {name: method for name, method in suited.items() if method}
+    holds = HOLDS[options.export_as or "python"]
+    return {name: method.within(holds) for name, method in suited.items() if method}
+
+
+def features_after(task: Task, methods: Iterable[Method]) -> set[Feature]:
+    """All that the winner of these stages can have."""
+    made = {feature for method in methods for feature in method.makes}
+    unread = {Feature.CALIBRATION} if task.writes else set()
+    return (features_of(task.baseline) | made) - unread
+
+
+def _check_format(task: Task, options: Options, models: Models, methods: Iterable[Method]) -> None:
+    if not (name := options.export_as):
+        return
+    if name not in formats_of(models.model):
+        raise InputError(f"A prompt for {models.model.facts.name} cannot be exported as {name}.")
+    if cause := misfit(name, features_after(task, methods)):
+        raise InputError(
+            f"--export-as {name} cannot hold what this --method and --template can give: {cause}."
+        )
 
 
 def verdict_queries(task: Task, methods: Iterable[Method]) -> int:
@@ -65,13 +86,23 @@ def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
             f"{asked} needs log-probabilities, and {cause}{' for free text' * task.writes}."
         )
     offered = set(facts.capabilities) - (set() if probabilities else _SCORES)
-    if options.method == ("auto",):
-        suited = {name for name, method in methods.items() if method.needs <= offered}
+    # An adapter holds the vectors and nothing else.
+    named = (
+        ("soft",) if (options.method, options.export_as) == (("auto",), "peft") else options.method
+    )
+    if named == ("auto",):
+        _check_format(task, options, models, ())
+        holds = HOLDS[options.export_as or "python"]
+        suited = {
+            name
+            for name, method in methods.items()
+            if method.needs <= offered and method.makes <= holds
+        }
         suited -= set() if models.writer else {"ape", "reflect"}
         if isinstance(task.metric, TextMetric):
             return _for_text(suited - ({"soft"} if task.metric.lenient else set()), offered)
         return _for_labels(task, options, facts, suited, probabilities=probabilities)
-    chain = () if options.method == ("none",) else options.method
+    chain = () if named == ("none",) else named
     for name in chain:
         if not (method := methods.get(name)):
             raise InputError(
@@ -91,6 +122,7 @@ def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
                 f"The method {name} needs a model that writes text, and {facts.name} cannot. "
                 "Name one with --proposer."
             )
+    _check_format(task, options, models, map(methods.__getitem__, chain))
     return [chain]
 
 

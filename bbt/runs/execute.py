@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable
 
+from bbt.export.target import fitting_formats
 from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.file import ModelName, Origin, prompt_digest, save_prompt
-from bbt.runs.chains import methods_for, uses_likelihood, verdict_queries
-from bbt.runs.folder import RESULT_FILE, Manifest, RunFolder
-from bbt.runs.judge import Judgement, judge
-from bbt.runs.models import Models
-from bbt.runs.options import Options
-from bbt.runs.result import (
+from bbt.prompts.formats import features_of
+from bbt.report.evidence import EVIDENCE_FILE, gather
+from bbt.report.page import write_page
+from bbt.report.result import (
+    RESULT_FILE,
     Bill,
     PerRow,
     Progress,
@@ -23,6 +23,11 @@ from bbt.runs.result import (
     labels_of,
     scoring_of,
 )
+from bbt.runs.chains import methods_for, uses_likelihood, verdict_queries
+from bbt.runs.folder import Manifest, RunFolder
+from bbt.runs.judge import Judgement, judge
+from bbt.runs.models import Models
+from bbt.runs.options import Options
 from bbt.runs.stages import Stages
 from bbt.runs.task import Task
 from bbt.scoring.referee import Referee
@@ -91,7 +96,10 @@ class Execution:
         prints = tuple(sorted({fingerprint for _, fingerprint in gateway.served} - {""}))
         model = self._origin.model.model_copy(update={"fingerprints": prints})
         save_prompt(self._folder.path, kept, self._origin.model_copy(update={"model": model}))
+        evidence = gather(self._task.baseline, winner, judged.cases)
+        write_document(self._folder.path / EVIDENCE_FILE, evidence)
         write_document(self._folder.path / RESULT_FILE, result)
+        write_page(self._folder.path, result, evidence)
         self._record(lost=ledger.lost, finished=True)
         return result
 
@@ -129,9 +137,6 @@ class Execution:
             log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
         if gateway.refused:
             log.warning("The service refused %d rows, which were left out.", len(gateway.refused))
-        rows = self._task.examples.take(manifest.split.train[:_SIZED_ROWS]).rows
-        usages = (usage_of(gateway.backend, member, rows) for member in kept.members)
-        usage = manifest.caps.priced("model", sum(usages, Usage()))
         return Result(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
@@ -155,10 +160,20 @@ class Execution:
                 cut=len(gateway.cut),
                 refused=len(gateway.refused),
             ),
-            prediction=PerRow.of(Bill.of(usage, manifest.caps), len(rows)),
+            prediction=self._per_row(kept, gateway),
+            baseline_prediction=self._per_row(self._task.baseline, gateway),
+            formats=fitting_formats(gateway.backend, features_of(kept)),
             usage=Bill.of(gateway.ledger.spent, manifest.caps),
             seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
+
+    def _per_row(self, answerer: Answerer, gateway: Gateway) -> PerRow:
+        caps = self._manifest.caps
+        rows = self._task.examples.take(self._manifest.split.train[:_SIZED_ROWS]).rows
+        usage = sum(
+            (usage_of(gateway.backend, member, rows) for member in answerer.members), Usage()
+        )
+        return PerRow.of(Bill.of(caps.priced("model", usage), caps), len(rows), answerer)
 
     def _record(self, **changes: object) -> None:
         self._manifest = self._manifest.model_copy(update=changes)

@@ -11,6 +11,7 @@ from pydantic import Field
 from bbt.data.split import Split
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.file import PROMPT_FILE
+from bbt.report.result import RESULT_FILE
 from bbt.runs.plan import Plan
 from bbt.service.budget import Caps, Role, Usage
 from bbt.service.protocol import Facts
@@ -18,7 +19,6 @@ from bbt.storage import Document, read_document, write_document
 
 MANIFEST_FILE = "run.json"
 JOURNAL_FILE = "journal.sqlite"
-RESULT_FILE = "result.json"
 METRIC_CODE = "metric's code"
 
 

@@ -13,7 +13,7 @@ from bbt.errors import ServiceError
 from bbt.prompts.ensemble import Answerer
 from bbt.runs.task import Task
 from bbt.scoring.evaluator import answered
-from bbt.scoring.examiner import AnswerExaminer
+from bbt.scoring.examiner import AnswerExaminer, Case
 from bbt.scoring.verdict import Difference, compare
 from bbt.service.ledger import CapReached
 
@@ -27,7 +27,11 @@ class Judgement:
     difference: Difference = field(default_factory=Difference)
     scores: tuple[float | None, ...] = (None, None)
     unread: tuple[int, ...] = (0, 0)
-    rows: int = 0
+    cases: tuple[list[Case], ...] = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.cases[0]) if self.cases else 0
 
 
 def judge(
@@ -49,7 +53,7 @@ def judge(
         compare(metric, old, new, judged.targets, groups=judged.groups, look=look),
         tuple(metric.score(own, judged.targets) for own in (old, new)),
         tuple(int(examiner.unread(prompt, judged).sum()) for prompt in prompts),
-        len(kept),
+        tuple(examiner.cases(prompt, judged) for prompt in prompts),
     )
 
 

@@ -13,16 +13,29 @@ from pydantic_core import to_jsonable_python
 
 from bbt.data.read import Rows, read_table
 from bbt.errors import BbtError, InputError
+from bbt.export.target import fitting_formats
 from bbt.methods import make_method
 from bbt.prompts.file import PROMPT_FILE
-from bbt.runs.chains import check_methods, may_propose
+from bbt.report.page import REPORT_FILE
+from bbt.report.result import (
+    RESULT_FILE,
+    Bill,
+    Gains,
+    Preview,
+    Progress,
+    Result,
+    Scored,
+    Service,
+    labels_of,
+)
+from bbt.runs.chains import check_methods, features_after, may_propose, methods_for
 from bbt.runs.execute import Execution
-from bbt.runs.folder import JOURNAL_FILE, METRIC_CODE, RESULT_FILE, Manifest, RunFolder
+from bbt.runs.folder import JOURNAL_FILE, METRIC_CODE, Manifest, RunFolder
 from bbt.runs.models import Models, connect, open_models
 from bbt.runs.options import Options, read_options
 from bbt.runs.plan import Planner
-from bbt.runs.result import Bill, Gains, Preview, Progress, Result, Scored, Service, labels_of
 from bbt.runs.task import Task, prepare_task
+from bbt.runs.threads import in_thread
 from bbt.scoring.choice import metric_code
 from bbt.scoring.referee import marking_sample
 from bbt.scoring.requests import requests_for
@@ -75,7 +88,7 @@ def optimize(
                 raise InputError(f"Another run has just started in {folder.path}.")
         show(preview)
         folder.write(manifest)
-        ledger = Ledger(manifest.caps, Journal(folder.path / JOURNAL_FILE))
+        ledger = Ledger(manifest.caps, Journal(folder.path / JOURNAL_FILE), compares=True)
         stack.enter_context(closing(ledger))
         if manifest.unprobed:
             manifest, revised = setup.probe(manifest, ledger)
@@ -84,6 +97,22 @@ def optimize(
             folder.write(manifest)
         execution = Execution(folder, manifest, setup.task, setup.options)
         return execution.run(setup.models, ledger, on_progress)
+
+
+async def aoptimize(
+    rows: Rows, *, on_progress: Callable[[Progress], None] | None = None, **options: Any
+) -> Result:
+    """`optimize` in a thread, from which the callbacks come. Cancelling stops it, resumable."""
+
+    def work(check: Callable[[], None]) -> Result:
+        def progress(now: Progress) -> None:
+            check()
+            if on_progress:
+                on_progress(now)
+
+        return optimize(rows, on_progress=progress, **options)
+
+    return await in_thread(work, wait=True)
 
 
 def dry_run(
@@ -137,7 +166,10 @@ class _Setup:
         return (
             earlier.finished
             and self.options.caps(earlier.caps) == earlier.caps
-            and all((self.folder.path / file).exists() for file in (PROMPT_FILE, RESULT_FILE))
+            and all(
+                (self.folder.path / file).exists()
+                for file in (PROMPT_FILE, RESULT_FILE, REPORT_FILE)
+            )
         )
 
     def plan(self, earlier: Manifest | None) -> tuple[Manifest, Preview]:
@@ -204,9 +236,12 @@ class _Setup:
     def _preview(self, manifest: Manifest, planner: Planner) -> Preview:
         plan, rows = manifest.plan, manifest.plan.holdout_rows
         gains = rows and plan.stages and self.task.metric_name in _RIGHT_OR_WRONG
+        methods = methods_for(self.task, self.options)
+        features = features_after(self.task, (methods[name] for name in plan.chain))
         return Preview(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
+            data=self.task.summary,
             services=tuple(
                 Service(role=role, model=facts.name, endpoint=facts.endpoint)
                 for role, facts in manifest.by_role.items()
@@ -222,6 +257,7 @@ class _Setup:
             )
             if gains
             else None,
+            formats=fitting_formats(self.models.model, features),
             usage=Bill.of(planner.usage(plan), manifest.caps),
         )
 
@@ -274,7 +310,7 @@ def _inputs(
         "prompt": digest(
             baseline.instruction, baseline.template.text, to_jsonable_python(baseline.reader)
         ),
-        "methods": digest(options.method),
+        "methods": digest(options.method, options.export_as),
         "settings": digest(settings, task.writes and options.scoring == "text"),
         "proposer": digest(names["proposer"]),
         "judge": digest(names["judge"], options.rubric),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, ValidationError, field_validator
 
 from bbt.errors import InputError, explain
+from bbt.prompts.formats import Format
 from bbt.prompts.parser import MOST_ROOM
 from bbt.service.budget import LIMITS, Caps, Price, Role
 from bbt.service.throttle import Throttle
@@ -79,6 +80,7 @@ class Options(Access):
     rubric: str = ""
     max_output_tokens: int | None = Field(None, ge=1, le=MOST_ROOM)
     scoring: Literal["auto", "logprobs", "text"] = "auto"
+    export_as: Format | None = None
     shots: int | None = Field(None, ge=1)
     holdout: Annotated[float, Field(ge=0, lt=1)] | Path | list[dict[str, Any]] | None = None
     group_by: str | None = None

@@ -8,10 +8,10 @@ from functools import partial
 
 from bbt.errors import InputError, TooLong
 from bbt.methods.base import Method
+from bbt.report.result import Stage
 from bbt.runs.chains import Chain, allowed_chains, methods_for, verdict_queries
 from bbt.runs.models import Models
 from bbt.runs.options import Options
-from bbt.runs.result import Stage
 from bbt.runs.sizing import Sizer
 from bbt.runs.task import Task
 from bbt.service.budget import Caps, Usage

@@ -1,28 +1,30 @@
 """A saved prompt, put to use."""
 
-import asyncio
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bbt.data.examples import Examples, read_examples, read_inputs, read_solved
-from bbt.data.read import Rows, read_table
+from bbt.data.read import Parts, Rows, read_table
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.ensemble import Answerer
-from bbt.prompts.file import Origin, load_prompt
+from bbt.prompts.file import Origin, load_prompt, prompt_digest
 from bbt.prompts.similarity import Inputs
+from bbt.report.result import Bill, Estimate
 from bbt.runs.models import Models, check_answers
 from bbt.runs.options import Access, read_options
+from bbt.runs.pending import pending_journal
 from bbt.runs.predictions import Prediction, predictions
 from bbt.runs.reopen import SavedModel
-from bbt.runs.result import Bill, Estimate
+from bbt.runs.sheet import write_predictions
+from bbt.runs.threads import in_thread
 from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
 from bbt.scoring.evaluator import answered
 from bbt.scoring.referee import Referee, longest_reply, marking_sample, marking_usage
@@ -33,6 +35,7 @@ from bbt.service.gateway import Gateway, measure, open_gateway
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend, Request
 from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS
+from bbt.storage import digest
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +64,7 @@ class Predictor:
         self._model = SavedModel("model", origin.model, model, access)
         self._judge = SavedModel("judge", origin.judge, judge, access.of_judge())
         self.metric = "judge" if judge else origin.metric
+        self._checked: Backend | None = None
         self._caps: dict[bool, Caps] = {}
 
     def predict(self, rows: Rows) -> list[Prediction]:
@@ -68,18 +72,41 @@ class Predictor:
         return list(self.stream(rows))
 
     async def apredict(self, rows: Rows) -> list[Prediction]:
-        return await asyncio.to_thread(self.predict, rows)
+        return await in_thread(lambda check: list(self.stream(rows, check)))
 
-    def stream(self, rows: Rows, on_rows: OnRows | None = None) -> Iterator[Prediction]:
-        """Yield predictions as they are made. `on_rows` hears the rows done and their total."""
-        if not (inputs := self._inputs(rows)):
+    def stream(
+        self, rows: Rows, on_rows: OnRows | None = None, *, resume: bool = False
+    ) -> Iterator[Prediction]:
+        """Yield predictions as they are made. `on_rows` hears the rows done and their total.
+
+        With `resume`, a file's replies are kept until its last row, so a repeat buys none again.
+        """
+        parts, counts = self._parts(rows), Counter[str]()
+        # A bad row is found before anything is spent.
+        if not (total := sum(map(len, self._inputs(parts)))):
             return
-        counts = Counter[str]()
-        for gateway, part in self._batches(inputs, self._ledger(inputs), counts, on_rows):
-            lines = predictions(gateway, self.prompt, inputs[part.start : part.stop])
-            problems = [line["problem"] for line in lines if "problem" in line]
-            counts.update("refused" if problem == "refused" else "unread" for problem in problems)
-            yield from lines
+        with self._ledger(rows, self._inputs(parts), None, resume=resume) as ledger:
+            for gateway, inputs in self._batches(
+                self._inputs(parts), total, ledger, counts, on_rows
+            ):
+                lines = predictions(gateway, self.prompt, inputs)
+                problems = [line["problem"] for line in lines if "problem" in line]
+                counts.update("refused" if one == "refused" else "unread" for one in problems)
+                yield from lines
+
+    def predict_file(
+        self, rows: Rows, out: str | os.PathLike[str], on_rows: OnRows | None = None
+    ) -> None:
+        """Write a new `.csv` or `.tsv` that keeps the rows' columns, or a `.jsonl`. It resumes."""
+        rows = rows if isinstance(rows, str | os.PathLike) else read_table(rows).rows
+        added = ["prediction", *["probability"] * (not self._writes)]
+        added += [*["reasoning"] * bool(self.prompt.members[0].reasoning), "problem"]
+        write_predictions(
+            Path(out), self._parts(rows), self.stream(rows, on_rows, resume=True), added
+        )
+
+    async def aevaluate(self, rows: Rows, **options: Any) -> dict[str, Any]:
+        return await in_thread(lambda check: self.evaluate(rows, on_rows=check, **options))
 
     def evaluate(
         self,
@@ -88,19 +115,25 @@ class Predictor:
         metric: Named | None = None,
         label: str | None = None,
         on_rows: OnRows | None = None,
+        resume: bool = False,
     ) -> dict[str, Any]:
         """Score rows whose answers are known. The metric and their column default to the run's."""
         # The run's own is only looked up, since a run folder must never make bbt import code.
         named = load_metric(metric) if metric else self.metric
         chosen, examples = find_metric(named, text=self._writes), self._examples(rows, label)
         judged = examples if named == "judge" else None
-        ledger, counts, parts = self._ledger(examples.rows, judged), Counter[str](), []
-        referee = self._referee(ledger) if judged else None
-        for gateway, part in self._batches(examples.rows, ledger, counts, on_rows):
-            examiner, some = open_examiner(gateway, chosen, referee), examples.take(part)
-            parts += examiner.results([(self.prompt, some)])
-            counts["refused"] += len(some) - len(answered(parts[-1]))
-            counts["unread"] += int(examiner.unread(self.prompt, some).sum())
+        counts, parts, done = Counter[str](), [], 0
+        with self._ledger(rows, _in_parts(examples.rows), judged, resume=resume) as ledger:
+            referee = self._referee(ledger) if judged else None
+            batches = self._batches(
+                _in_parts(examples.rows), len(examples), ledger, counts, on_rows
+            )
+            for gateway, inputs in batches:
+                some = examples.take(range(done, done := done + len(inputs)))
+                examiner = open_examiner(gateway, chosen, referee)
+                parts += examiner.results([(self.prompt, some)])
+                counts["refused"] += len(some) - len(answered(parts[-1]))
+                counts["unread"] += int(examiner.unread(self.prompt, some).sum())
         if not (kept := answered(results := np.concatenate(parts))):
             raise ServiceError("The service refused every row, so there is no score.")
         return {
@@ -116,21 +149,26 @@ class Predictor:
     ) -> Estimate:
         """What predicting would cost, or with `metric="judge"` evaluating. It sends no query."""
         judged = self._examples(rows, label) if metric == "judge" and self._writes else None
-        inputs, facts = judged.rows if judged else self._inputs(rows), self._model.backend.facts
-        usage = Bill.of(self._checked_usage(inputs, judged), self._priced(judged))
-        return Estimate(model=facts.name, endpoint=facts.endpoint, rows=len(inputs), usage=usage)
+        parts = _in_parts(judged.rows) if judged else self._inputs(self._parts(rows))
+        (usage, total), facts = self._checked_usage(parts, judged), self._model.backend.facts
+        bill = Bill.of(usage, self._priced(judged))
+        return Estimate(model=facts.name, endpoint=facts.endpoint, rows=total, usage=bill)
 
     @property
     def _writes(self) -> bool:
         return self.prompt.members[0].writes
 
-    def _inputs(self, rows: Rows) -> Inputs:
-        return read_inputs(read_table(rows), self.prompt.columns)
+    def _parts(self, rows: Rows) -> Parts:
+        return Parts(rows, self.prompt.columns, _ROWS_AT_ONCE)
+
+    def _inputs(self, parts: Parts) -> Iterator[Inputs]:
+        return (read_inputs(table, self.prompt.columns) for table in parts)
 
     def _examples(self, rows: Rows, label: str | None) -> Examples:
-        if not (table := read_table(rows)).rows:
+        label = label or self.origin.label
+        if not (table := read_table(rows, [label])).rows:
             raise InputError("The data holds no rows.")
-        column = table.find(label or self.origin.label, "Name the answer column with --label.")
+        column = table.find(label, "Name the answer column with --label.")
         if self._writes:
             return read_solved(table, self.prompt.columns, column)
         return read_examples(table, self.prompt.columns, column, self.prompt.verbalizer.labels)
@@ -141,31 +179,41 @@ class Predictor:
             self._caps[key] = self._access.caps(models.priced(self._access))
         return self._caps[key]
 
-    def _ledger(self, inputs: Inputs, judged: Examples | None = None) -> Ledger:
-        caps = self._priced(judged)
+    @contextmanager
+    def _ledger(
+        self, rows: Rows, parts: Iterable[Inputs], judged: Examples | None, *, resume: bool
+    ) -> Iterator[Ledger]:
+        caps, name = self._priced(judged), ""
         if (caps.max_queries, caps.max_tokens, caps.max_cost) != (None, None, None):
-            self._checked_usage(inputs, judged)
-        return Ledger(caps)
+            self._checked_usage(parts, judged)
+        if resume and isinstance(rows, str | os.PathLike):
+            file, facts = Path(rows).resolve(), self._model.backend.facts
+            asked = prompt_digest(self.prompt, self.origin), facts.name, facts.endpoint
+            name = digest(str(file), file.stat().st_size, asked)
+        with pending_journal(name) if name else nullcontext() as journal:
+            yield Ledger(caps, journal)
 
-    def _checked_usage(self, inputs: Inputs, judged: Examples | None) -> Usage:
-        """Half a file's answers are of little use, so a cap that is too low is refused at once."""
+    def _checked_usage(self, parts: Iterable[Inputs], judged: Examples | None) -> tuple[Usage, int]:
+        """Also counts the rows. Half a file's answers are of little use, so a low cap refuses."""
         backend, caps, usage, last = self._model.backend, self._priced(judged), Usage(), Usage()
-        for member, start in product(self.prompt.members, range(0, len(inputs), _ROWS_AT_ONCE)):
-            for request in requests_for(
-                member, inputs[start : start + _ROWS_AT_ONCE], backend.facts
-            ):
-                sizes = measure(backend, request)
-                usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
+        total = 0
+        for inputs in parts:
+            total += len(inputs)
+            for member in self.prompt.members:
+                for sizes in (
+                    measure(backend, r) for r in requests_for(member, inputs, backend.facts)
+                ):
+                    usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
         # The last request must still find room for the most that it can cost.
         usage = caps.priced("model", _probed(usage, self._model) + replace(last, queries=0))
         if judged:
             reply = longest_reply(self.prompt.members[0])
-            replies = [(*pair, reply) for pair in zip(inputs, judged.solutions, strict=True)]
+            replies = [(*pair, reply) for pair in zip(judged.rows, judged.solutions, strict=True)]
             marking = marking_usage(self._judge.backend, self.origin.rubric, replies)
             usage += caps.priced("judge", _probed(marking, self._judge))
         if needed := caps.needed(usage):
-            raise InputError(f"These {len(inputs):,} rows need {needed}. Nothing was sent.")
-        return usage
+            raise InputError(f"These {total:,} rows need {needed}. Nothing was sent.")
+        return usage, total
 
     def _referee(self, ledger: Ledger) -> Referee:
         rubric = self.origin.rubric
@@ -173,33 +221,48 @@ class Predictor:
         return Referee(open_gateway(backend, ledger, role="judge", throttle=self._throttle), rubric)
 
     def _batches(
-        self, inputs: Inputs, ledger: Ledger, counts: Counter[str], on_rows: OnRows | None
-    ) -> Iterator[tuple[Gateway, range]]:
+        self,
+        parts: Iterable[Inputs],
+        total: int,
+        ledger: Ledger,
+        counts: Counter[str],
+        on_rows: OnRows | None,
+    ) -> Iterator[tuple[Gateway, Inputs]]:
         """A gateway for each part of the rows. `counts` has the rows of each kind in `_NOTICES`."""
-        first = self.prompt.members[0]
+        first, each = self.prompt.members[0], sum(member.queries for member in self.prompt.members)
+        done = before = size = 0
 
-        def sample() -> Request:
-            return requests_for(first.direct(), inputs[:SAMPLE_ROWS], self._model.backend.facts)[0]
+        def on_queries(asked: int) -> None:
+            if on_rows:
+                on_rows(done + min((asked - before) // each, size), total)
 
-        backend = self._model.ready(sample, ledger, self._throttle)
-        check_answers(backend.facts, self.prompt)
-        each = sum(member.queries for member in self.prompt.members)
-        for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            part, before = range(len(inputs))[start : start + _ROWS_AT_ONCE], ledger.asked.queries
-
-            def on_queries(done: int, part: range = part, before: int = before) -> None:
-                if on_rows:
-                    on_rows(min(part.start + (done - before) // each, part.stop), len(inputs))
-
+        for inputs in parts:
+            backend = self._ready(inputs, ledger)
+            before, size = ledger.asked.queries, len(inputs)
             gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
-            yield gateway, part
+            yield gateway, inputs
+            done += size
             if gateway.cut:
-                texts = first.render(inputs[part.start : part.stop])
-                counts["cut"] += sum(text.row in gateway.cut for text in texts)
+                counts["cut"] += sum(text.row in gateway.cut for text in first.render(inputs))
             self._model.compare(gateway.served)
         for kind, notice in _NOTICES.items():
             if counts[kind]:
-                log.warning(notice, counts[kind], len(inputs))
+                log.warning(notice, counts[kind], total)
+
+    def _ready(self, inputs: Inputs, ledger: Ledger) -> Backend:
+        def sample() -> Request:
+            direct = self.prompt.members[0].direct()
+            return requests_for(direct, inputs[:SAMPLE_ROWS], self._model.backend.facts)[0]
+
+        if self._checked is None:
+            backend = self._model.ready(sample, ledger, self._throttle)
+            check_answers(backend.facts, self.prompt)
+            self._checked = backend
+        return self._checked
+
+
+def _in_parts(inputs: Inputs) -> Iterator[Inputs]:
+    return (inputs[at : at + _ROWS_AT_ONCE] for at in range(0, len(inputs), _ROWS_AT_ONCE))
 
 
 def _tokens(usage: Usage) -> int:

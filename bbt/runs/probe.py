@@ -5,9 +5,9 @@ from typing import Any
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
 from bbt.prompts.verbalizer import Verbalizer
+from bbt.report.result import Bill, Probed, scoring_of
 from bbt.runs.models import Models, connect, open_model
 from bbt.runs.options import Access, read_options
-from bbt.runs.result import Bill, Probed, scoring_of
 from bbt.scoring.requests import scoring
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend

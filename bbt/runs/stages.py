@@ -9,14 +9,15 @@ from bbt.methods.base import Search
 from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.prompt import Prompt
+from bbt.report.result import Bill, Outcome, StageResult
 from bbt.runs.chains import methods_for
 from bbt.runs.folder import Manifest
 from bbt.runs.options import Options
-from bbt.runs.result import Bill, Outcome, StageResult
 from bbt.runs.task import Task
 from bbt.scoring.balance import balanced
 from bbt.scoring.calibration import log_prior
-from bbt.scoring.trial import is_gain, paired
+from bbt.scoring.evaluator import answered
+from bbt.scoring.trial import Trial, is_gain, paired
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway
 from bbt.storage import digest
@@ -58,6 +59,8 @@ class Stages:
             result = StageResult(
                 method=stage.method,
                 outcome=outcome,
+                start_score=self._score(pair[0] if pair else held),
+                score=None if outcome == "skipped" else self._score(self._board.trial(best)),
                 gain=pair and pair[1].score(self._metric) - pair[0].score(self._metric),
                 log_loss_gain=None if self._task.writes else pair and pair[0].loss - pair[1].loss,
                 rows=len(pair[0].rows) if pair else 0,
@@ -65,6 +68,11 @@ class Stages:
             )
             self.results.append(result)
         return best if self._task.writes else self._balanced(best)
+
+    def _score(self, trial: Trial | None) -> float | None:
+        if not (trial and answered(trial.results)):
+            return None
+        return trial.score(self._metric) * (1 if self._metric.higher_is_better else -1)
 
     def _balanced(self, best: Answerer) -> Answerer:
         split, targets = self._manifest.split, self._task.examples.targets

@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
+from bbt.data.cells import cell_text
 from bbt.data.examples import (
     Examples,
     accepted_answers,
-    cell_text,
     find_labels,
     read_examples,
     read_solved,
@@ -22,6 +22,7 @@ from bbt.errors import InputError
 from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Label, Verbalizer
+from bbt.report.result import Summary
 from bbt.runs.baseline import choose_instruction, choose_template, choose_words
 from bbt.runs.options import Options
 from bbt.scoring.choice import Named, find_metric, is_for_text, load_metric, metric_name
@@ -50,6 +51,7 @@ class Task:
     fingerprint: str
     named_metric: Named
     metric: Metric
+    summary: Summary
 
     @property
     def metric_name(self) -> str:
@@ -62,7 +64,11 @@ class Task:
     def on(self, model: Backend) -> "Task":
         """A masked model gets as many masks as nearly all known answers have tokens."""
         offered = model.facts.capabilities
-        if not self.writes or Capability.GENERATION in offered or Capability.MASK_FILLING not in offered:
+        if (
+            not self.writes
+            or Capability.GENERATION in offered
+            or Capability.MASK_FILLING not in offered
+        ):
             return self
         rows = self.split.train[:_MEASURED_ANSWERS]
         lengths = [len(model.tokenize(f" {self.examples.answer(i)}")) for i in rows]
@@ -71,7 +77,7 @@ class Task:
 
 
 def prepare_task(rows: Rows, options: Options) -> Task:
-    table = read_table(rows)
+    table = read_table(rows, [options.label] if options.label else ["label", "output"])
     if not table.rows:
         raise InputError("The data holds no rows.")
     named = load_metric(options.metric) if options.metric else None
@@ -89,7 +95,7 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     template = choose_template(table, options, answers, label=label, group=group)
     tables = [table]
     if not isinstance(options.holdout, float | None):
-        tables.append(read_table(options.holdout))
+        tables.append(read_table(options.holdout, [label]))
     examples = _read(tables, template.columns, label, labels)
     keys: list[Sequence[Hashable]] = [text_keys(examples)]
     if group:
@@ -99,7 +105,8 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     for number, members in enumerate(linked):
         groups[members] = number
     split = _split(examples, linked, len(table.rows), labels, options)
-    reader = _reader(examples.take(split.train + split.selection), labels, metric, options)
+    seen = examples.take(split.train + split.selection)
+    reader = _reader(seen, labels, table.class_names.get(label, ()), metric, options)
     if text:
         _check_metric(examples, named, metric)
     solutions = [
@@ -115,6 +122,24 @@ def prepare_task(rows: Rows, options: Options) -> Task:
         digest(examples.rows, known, keys[1:], len(table.rows)),
         named,
         metric,
+        _summary(table, examples.first(len(table.rows)), label, len(labels)),
+    )
+
+
+def _summary(table: Table, examples: Examples, label: str, labels: int) -> Summary:
+    keys, inputs = text_keys(examples), [table.find(name, "") for name in examples.rows[0]]
+    labelled = Counter(key for key, _ in {*zip(keys, examples.targets.tolist(), strict=True)})
+    return Summary(
+        source=table.source,
+        form=table.form,
+        rows=len(examples),
+        inputs=inputs,
+        answer=label,
+        unused=[name for name in table.columns if name not in (*inputs, label)],
+        classes=np.bincount(examples.targets, minlength=labels).tolist()[:labels],
+        duplicates=len(keys) - len(labelled),
+        empty=sum(not any(key) for key in keys),
+        conflicts=sum(count > 1 for count in labelled.values()),
     )
 
 
@@ -157,12 +182,18 @@ def _read(
 
 
 def _reader(
-    seen: Examples, labels: tuple[Label, ...], metric: Metric, options: Options
+    seen: Examples,
+    labels: tuple[Label, ...],
+    names: Sequence[str],
+    metric: Metric,
+    options: Options,
 ) -> Verbalizer | Parser:
     if isinstance(metric, TextMetric):
         answers = [answer for solution in seen.solutions for answer in solution.answers]
         return Parser.suiting(answers, whole=metric.lenient, room=options.max_output_tokens)
-    return choose_words(labels, options.label_words or {}).but(from_text=options.scoring == "text")
+    return choose_words(labels, names, options.label_words or {}).but(
+        from_text=options.scoring == "text"
+    )
 
 
 def _check_metric(examples: Examples, named: Named, metric: Metric) -> None:

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.optimize import minimize
 
 from bbt.arrays import Floats, Ints
-from bbt.prompts.verbalizer import TIE_BREAK, Calibration, unread
+from bbt.prompts.ties import TIE_BREAK
+from bbt.prompts.verbalizer import Calibration, unread
 from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
 
 # Precisions of Gaussian priors. They keep a few separable rows from giving certainty.

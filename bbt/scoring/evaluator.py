@@ -1,6 +1,5 @@
 """Scores the labels of prompts on rows, and keeps the results by row."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -12,8 +11,9 @@ from bbt.prompts.listing import Replies
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
-from bbt.prompts.verbalizer import TIE_BREAK, log_softmax, unread
-from bbt.scoring.memory import Job, Memory, row_key
+from bbt.prompts.ties import TIE_BREAK, drawn_label
+from bbt.prompts.verbalizer import log_softmax, unread
+from bbt.scoring.memory import Job, Memory
 from bbt.scoring.requests import scoring
 from bbt.scoring.thinker import Thinker
 from bbt.service.gateway import Gateway
@@ -91,8 +91,6 @@ def _by_label(prompt: Prompt, rows: Inputs, logprobs: Floats) -> Floats:
     scores[np.ptp(logprobs, axis=1) == 0] = 0.0
     best = scores == scores.max(axis=1, keepdims=True)
     for i in np.flatnonzero(best.sum(axis=1) > 1).tolist():
-        # A tie goes to a label drawn by the row's text, and not always to the first.
-        tied = sorted(np.flatnonzero(best[i]), key=prompt.verbalizer.words.__getitem__)
-        draw = np.random.default_rng(zlib.crc32(repr(row_key(rows[i])).encode()))
-        scores[i, draw.choice(tied)] += TIE_BREAK
+        tied = np.flatnonzero(best[i]).tolist()
+        scores[i, drawn_label(rows[i], tied, prompt.verbalizer.words)] += TIE_BREAK
     return scores

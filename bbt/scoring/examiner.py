@@ -36,6 +36,7 @@ class Case:
     merit: float
     closeness: float
     feedback: str = ""
+    sureness: float = 0.0  # the probability of the given label
 
 
 class Examiner(ABC):
@@ -78,7 +79,7 @@ class AnswerExaminer(Examiner):
         """For rows that have results, whether the reply gave no whole answer."""
 
     @abstractmethod
-    def cases(self, prompt: Prompt, rows: Examples) -> list[Case]:
+    def cases(self, answerer: Answerer, rows: Examples) -> list[Case]:
         """Of the rows that were not refused."""
 
 
@@ -110,11 +111,17 @@ class LabelExaminer(AnswerExaminer):
     def unread(self, answerer: Answerer, rows: Examples) -> NDArray[np.bool_]:
         return unread(self.evaluator.scores(answerer, rows.rows))
 
-    def cases(self, prompt: Prompt, rows: Examples) -> list[Case]:
-        trial = LabelTrial(prompt, rows, self.results([(prompt, rows)])[0])
-        spell, given = prompt.verbalizer.spell, trial.results.argmax(axis=1)
-        merits, closeness = trial.merits.tolist(), trial.closeness.tolist()
-        return [
-            Case(rows.rows[i], spell(rows.answer(i)), spell(given[i]), merits[i], closeness[i])
-            for i in answered(trial.results)
-        ]
+    def cases(self, answerer: Answerer, rows: Examples) -> list[Case]:
+        verbalizer = answerer.verbalizer
+        logprobs = verbalizer.read(self.evaluator.scores(answerer, rows.rows))
+        chances, given = np.exp(logprobs).tolist(), verbalizer.tilted(logprobs).argmax(axis=1)
+        cases = []
+        for i in answered(logprobs):
+            right, own = int(rows.targets[i]), int(given[i])
+            words = verbalizer.spell(right), verbalizer.spell(own)
+            cases.append(
+                Case(
+                    rows.rows[i], *words, right == own, chances[i][right], sureness=chances[i][own]
+                )
+            )
+        return cases

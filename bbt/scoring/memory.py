@@ -43,6 +43,8 @@ class Memory(Generic[T]):
     def _known(self, prompt: Prompt) -> _ByRow[T]:
         # A prompt has no hash, since its demonstrations' rows have none.
         sent, alike = prompt.unfitted(), self._prompts[prompt.template.text, prompt.instruction]
-        if (known := next((known for other, known in alike if other == sent), None)) is None:
+        if (
+            known := next((known for other, known in alike if other is sent or other == sent), None)
+        ) is None:
             alike.append((sent, known := {}))
         return known

@@ -82,6 +82,8 @@ class Referee:
                 f"{self.asked} replies. Name another --judge, with a new --out."
             )
         if silent.any():
-            log.warning("The judge gave no verdict on %d replies, whose rows are left out.", silent.sum())
+            log.warning(
+                "The judge gave no verdict on %d replies, whose rows are left out.", silent.sum()
+            )
         verdicts = zip(scores.argmax(axis=1).tolist(), silent, strict=True)
         return [None if unsaid else Grade(float(right)) for right, unsaid in verdicts]

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from bbt.arrays import Floats
 from bbt.data.examples import Examples, Solution
 from bbt.prompts.ensemble import Answerer
+from bbt.prompts.parser import Output
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
-from bbt.scoring.author import Author, Output
+from bbt.scoring.author import Author
 from bbt.scoring.examiner import AnswerExaminer, Case, Exam, Examiner, LabelExaminer
 from bbt.scoring.memory import Job, Memory, row_key
 from bbt.scoring.metrics import Metric
@@ -71,7 +72,8 @@ class WritingExaminer(AnswerExaminer):
     def unread(self, answerer: Answerer, rows: Examples) -> NDArray[np.bool_]:
         return np.asarray(self.results([(answerer, rows)])[0][:, UNREAD] == 1)
 
-    def cases(self, prompt: Prompt, rows: Examples) -> list[Case]:
+    def cases(self, answerer: Answerer, rows: Examples) -> list[Case]:
+        (prompt,) = answerer.members
         (marks,), (outputs,) = self.scores([(prompt, rows)]), self.memory.get([(prompt, rows.rows)])
         return [
             Case(row, right.answers[0], output.text, grade.merit, own[CLOSENESS], grade.feedback)

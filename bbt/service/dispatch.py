@@ -174,7 +174,11 @@ class Dispatcher:
     def _check_model(self, reply: Reply) -> None:
         """Within a run, another model's scores would pass for a gain of the prompt's."""
         facts = self._facts
-        if self._ledger.replays and self._role == "model" and is_other(reply.model, facts.revision):
+        if (
+            self._ledger.compares
+            and self._role == "model"
+            and is_other(reply.model, facts.revision)
+        ):
             raise ServiceError(
                 f"The model behind {facts.name} has changed during this run, from {facts.revision} "
                 f"to {reply.model}, so their scores cannot be compared. Bring the first back to "

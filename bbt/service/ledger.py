@@ -29,8 +29,11 @@ class Ledger:
     replayed. A search plans on `asked`, so neither a retry nor a resume changes its path.
     """
 
-    def __init__(self, caps: Caps, journal: Journal | None = None) -> None:
-        self.caps, self._journal = caps, journal
+    def __init__(
+        self, caps: Caps, journal: Journal | None = None, *, compares: bool = False
+    ) -> None:
+        """With `compares`, replies are set against each other, and must come from one model."""
+        self.caps, self._journal, self.compares = caps, journal, compares
         # Entered directly: Ctrl-C inside a Condition's own `with` can leave it held.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)

@@ -21,11 +21,13 @@ from bbt.service.protocol import (
     Sizes,
 )
 from bbt_backends.hf import cloze
+from bbt_backends.hf.draft import TOP_TOKENS
 from bbt_backends.hf.encode import Pass, Query
-from bbt_backends.hf.generate import TOP_TOKENS, generate
+from bbt_backends.hf.generate import generate
 from bbt_backends.hf.kinds import Kind, Model, Tokenizer
 from bbt_backends.hf.load import identify, load_checkpoint, make_encoder, pick_device
 from bbt_backends.hf.memory import is_out_of_memory
+from bbt_backends.hf.target import LocalTarget
 from bbt_backends.hf.tune import tune
 
 
@@ -34,6 +36,8 @@ class LocalBackend:
 
     `stock=True` leaves the model's modules as they are, as for an architecture with no fast path.
     """
+
+    formats = ("messages", "python", "peft")
 
     def __init__(
         self,
@@ -87,6 +91,9 @@ class LocalBackend:
                 f"{name} does not fit in memory. Try --dtype bfloat16, another --device, or a "
                 "smaller model."
             ) from error
+
+    def target(self) -> LocalTarget:
+        return LocalTarget(self.facts, self.engine.model, self.encoder)
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         with self.encoding:
@@ -158,8 +165,12 @@ class LocalBackend:
         text = self.encoder.text
         if self.encoder.kind is Kind.MASKED:
             gaps = [passes for passes, _ in self._gaps(request)]
-            with self._running:
-                return cloze.fill(self.engine, text, gaps, request.soft)
+            soft = Population(request.soft) if request.soft else None
+            filled = cloze.fill_masks(lambda passes: self.run(passes, soft, False), text, gaps)
+            return [
+                Generation(text.decode(tokens), cloze.input_tokens(own), len(tokens))
+                for tokens, own in zip(filled, gaps, strict=True)
+            ]
         passes = [one for one, _ in self.openers(request)]
         with self._running:
             return generate(self.engine, text, passes, request)

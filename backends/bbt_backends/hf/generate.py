@@ -5,77 +5,37 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from bbt.arrays import Floats
-from bbt.errors import ServiceError
-from bbt.prompts.reply import before_stop
 from bbt.prompts.soft import Population
 from bbt.service.protocol import GenerateRequest, Generation
+from bbt_backends.hf.draft import TOP_TOKENS, Draft, Sampling, stop_tokens
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.engine import Engine
-from bbt_backends.hf.kinds import Tokenizer
 from bbt_backends.hf.packed import CausalEngine
 from bbt_backends.hf.prefixes import PrefixCache
 from bbt_backends.hf.text import Text
 
-# Listed in a reply, and drawn from for a sample. Longer lists gave a readout no more accuracy.
-TOP_TOKENS = 1024
 # A step reads all weights for one token a row, so writing needs more rows a batch than scoring.
 _BATCHES_AT_ONCE = 8
-
-
-class _Draft:
-    """One reply while it is written. Its own generator keeps it independent of other rows."""
-
-    def __init__(
-        self, one: Pass, place: int, request: GenerateRequest, text: Text, ends: list[int]
-    ):
-        self.start = self.so_far = one
-        self.is_open, self._ended = True, False
-        self._request, self._text, self._ends = request, text, ends
-        self._rng = np.random.default_rng(request.seed_of(place))
-        self._tokens: list[int] = []
-
-    def take(self, logprobs: Floats, ids: Floats) -> int:
-        """Chooses among the likeliest next tokens."""
-        if not self.is_open:
-            return self._ends[0]
-        if np.isnan(logprobs[0]):
-            raise ServiceError("The model gave NaN while it wrote. Try --dtype float32.")
-        request = self._request
-        self._tokens.append(token := int(ids[draw(logprobs, request.temperature, self._rng)]))
-        self.so_far = self.so_far.followed_by(token)
-        self._ended = token in self._ends or (
-            bool(request.stops) and before_stop(self._written, request.stops)[1]
-        )
-        self.is_open = not self._ended and len(self._tokens) < request.max_tokens
-        return token
-
-    @property
-    def _written(self) -> str:
-        return self._text.decode([token for token in self._tokens if token not in self._ends])
-
-    @property
-    def generation(self) -> Generation:
-        inputs = len(self.start.ids) + len(self.start.decoder)
-        return Generation(self._written, inputs, len(self._tokens), self._ended)
 
 
 @torch.inference_mode()
 def generate(
     engine: Engine, text: Text, passes: Sequence[Pass], request: GenerateRequest
 ) -> list[Generation]:
-    ends = stop_tokens(engine, text.tokenizer)
+    ends = stop_tokens(engine.model, text.tokenizer)
     top = min(TOP_TOKENS, len(text.tokenizer)) if request.temperature else 1
-    write: Callable[[list[_Draft], GenerateRequest, int], None] = partial(_write_padded, engine)
+    write: Callable[[list[Draft], GenerateRequest, int], None] = partial(_write_padded, engine)
     if isinstance(engine, CausalEngine) and not request.soft:
         write = partial(_write_cached, engine)
 
     def work() -> list[Generation]:
-        drafts = [_Draft(one, place, request, text, ends) for place, one in enumerate(passes)]
+        drafts = [
+            Draft(one, Sampling.for_text(request, place), text, ends)
+            for place, one in enumerate(passes)
+        ]
         longest = max(one.length for one in passes) + request.max_tokens
         size = max(1, _BATCHES_AT_ONCE * engine.batch_tokens // longest)
         order = sorted(drafts, key=lambda draft: (len(draft.start.decoder), len(draft.start.ids)))
@@ -84,13 +44,16 @@ def generate(
             alike = list(run)
             for start in range(0, len(alike), size):
                 write(alike[start : start + size], request, top)
-        return [draft.generation for draft in drafts]
+        return [
+            Generation(d.written, len(d.start.ids + d.start.decoder), len(d.tokens), d.ended)
+            for d in drafts
+        ]
 
     return engine.shrinking(work)
 
 
 def _write_cached(
-    engine: CausalEngine, drafts: list[_Draft], request: GenerateRequest, top: int
+    engine: CausalEngine, drafts: list[Draft], request: GenerateRequest, top: int
 ) -> None:
     """What the rows share is read once, and a finished row costs nothing more."""
     tokens = sum(draft.start.length + request.max_tokens for draft in drafts)
@@ -101,7 +64,7 @@ def _write_cached(
                 draft.take(*own[1:].reshape(2, top))
 
 
-def _write_padded(engine: Engine, drafts: list[_Draft], request: GenerateRequest, top: int) -> None:
+def _write_padded(engine: Engine, drafts: list[Draft], request: GenerateRequest, top: int) -> None:
     """transformers runs the model and keeps its cache. The drafts choose the tokens."""
     passes, begun = [draft.start for draft in drafts], len(drafts[0].start.decoder)
     ids, mask = engine.pad([one.ids for one in passes], left=not begun)
@@ -116,7 +79,7 @@ def _write_padded(engine: Engine, drafts: list[_Draft], request: GenerateRequest
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         values, tokens = (part.cpu().numpy() for part in logits.float().topk(top))
-        chosen = engine.tensor([*map(_Draft.take, drafts, values, tokens)])
+        chosen = engine.tensor([*map(Draft.take, drafts, values, tokens)])
         return torch.full_like(logits, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     def are_done(*_: object, **__: object) -> Tensor:
@@ -138,24 +101,3 @@ def _write_padded(engine: Engine, drafts: list[_Draft], request: GenerateRequest
     inputs = engine.embed(ids, marked, vectors, offsets).view(*ids.shape, -1)
     with engine.deep_offsets(marked, vectors, offsets, ids.numel()), engine.precision():
         engine.model.generate(inputs_embeds=inputs, attention_mask=mask, **options)
-
-
-def draw(logprobs: Floats, temperature: float, rng: np.random.Generator, top_p: float = 1.0) -> int:
-    """The place of the token to write, in a list that begins with the likeliest."""
-    if not temperature:
-        return 0
-    chances = np.exp((logprobs.astype(float) - logprobs[0]) / max(temperature, 1e-6))
-    chances /= chances.sum()
-    chances[1:][chances.cumsum()[:-1] >= top_p] = 0
-    return int(rng.choice(len(chances), p=chances / chances.sum()))
-
-
-def stop_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
-    configured = engine.model.generation_config.eos_token_id
-    stops = [
-        tokenizer.eos_token_id,
-        *(configured if isinstance(configured, list) else [configured]),
-    ]
-    # T5 ends the filling of one gap by naming the next.
-    stops.append(tokenizer.get_added_vocab().get("<extra_id_1>"))
-    return [token for token in dict.fromkeys(stops) if token is not None]

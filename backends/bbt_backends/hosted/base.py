@@ -100,9 +100,15 @@ class HostedBackend(RemoteBackend, Generic[F]):
     ) -> None:
         self.model, self.connection = name, Connection(base_url, api_key_env)
         self._revision, self._probed = "", False
+        self._facts: Facts | None = None
 
     @property
     def facts(self) -> Facts:
+        # Every call asks for them.
+        self._facts = self._facts or self._find_facts()
+        return self._facts
+
+    def _find_facts(self) -> Facts:
         capabilities, engine = self._describe()
         return Facts(
             name=f"{self.scheme}:{self.model}",
@@ -122,7 +128,7 @@ class HostedBackend(RemoteBackend, Generic[F]):
 
     def knowing(self, revision: str, findings: dict[str, Any] | None) -> Self:
         known = copy(self)
-        known._revision, known._probed = revision, findings is not None
+        known._revision, known._probed, known._facts = revision, findings is not None, None
         try:
             known.findings = self.findings.model_validate(findings or {})
         except ValidationError as error:

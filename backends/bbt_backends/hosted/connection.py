@@ -4,7 +4,7 @@ import os
 import re
 import time
 import weakref
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import httpx2
@@ -44,13 +44,12 @@ class Connection:
 
         An empty body makes it a GET.
         """
-        path = route if route.startswith("/") else f"{self._url.path.rstrip('/')}/{route}"
         timeout = httpx2.Timeout(seconds, connect=_CONNECT_SECONDS)
         until, content = time.monotonic() + seconds, bytearray()
         try:
             with self._client.stream(
                 "POST" if body else "GET",
-                self._url.copy_with(path=path),
+                _route_url(self._url, route),
                 json=body or None,
                 timeout=timeout,
             ) as response:
@@ -89,6 +88,11 @@ class Connection:
         client = httpx2.Client(headers=headers, limits=limits)
         weakref.finalize(self, client.close)
         return client
+
+
+@lru_cache(maxsize=64)
+def _route_url(base: httpx2.URL, route: str) -> httpx2.URL:
+    return base.copy_with(path=route if route[0] == "/" else f"{base.path.rstrip('/')}/{route}")
 
 
 def versioned(base_url: str) -> str:

@@ -19,19 +19,23 @@ from bbt.service.protocol import (
 from bbt.service.remote import Ask, Call, Failure
 from bbt_backends.hosted.base import Counting, HostedBackend, Reading
 from bbt_backends.hosted.prices import listed_price
+from bbt_backends.hosted.replies import parse_decision
+from bbt_backends.hosted.runners import decision_body, decision_scores
+from bbt_backends.hosted.targets import DecisionsTarget
 
 _MOST_CHOICES = 255
-# Probabilities may be rounded to two decimals, so a zero only says "less than 0.005".
-_ROUNDED_AWAY = 0.0025
 # The route takes no limit on output, and writes next to none.
 _OUTPUT_TOKENS = 16
-_PLAIN_QUESTION = "Choose the label that fits the input."
 _GREETING = ScoreRequest((Rendered("Is this an animal?", ("", "A cat.", "")),), ("yes", "no"))
 
 
 class DecisionsBackend(HostedBackend[Counting]):
     scheme = "decisions"
     findings = Counting()
+    formats = ("messages", "python")
+
+    def target(self) -> DecisionsTarget:
+        return DecisionsTarget(self.model)
 
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint, product="decisions")
@@ -69,9 +73,7 @@ class DecisionsBackend(HostedBackend[Counting]):
         reply, sent = self.fitting(ask, text, lambda shown: self._call(shown, request.answers))
         if reply.problem:
             return Reading(np.full(len(request.answers), np.nan), sent)
-        chances = np.array(reply.content)
-        floor = min(_ROUNDED_AWAY, chances[chances > 0].min() / 2)
-        return Reading(np.log(np.maximum(chances, floor)), sent)
+        return Reading(np.array(decision_scores(reply.content)), sent)
 
     def write(self, ask: Ask, text: Rendered, request: GenerateRequest, sample: int) -> Written:
         raise self._cannot_write()
@@ -80,28 +82,17 @@ class DecisionsBackend(HostedBackend[Counting]):
         return InputError(f"{self.facts.name} gives probabilities, and cannot write text.")
 
     def _call(self, text: Rendered, answers: tuple[str, ...]) -> Call:
-        parts = _parts(text, answers)
-        choices = [{"value": answer} for answer in answers]
-        question = {"type": "choice", "name": "label", "instructions": parts[0], "choices": choices}
-        body = {"model": self.model, "input": parts[1], "questions": [question]}
-        return Call("decisions", body, self.findings.most(parts, _OUTPUT_TOKENS))
+        most = self.findings.most(_parts(text, answers), _OUTPUT_TOKENS)
+        return Call("decisions", decision_body(self.model, text, answers), most)
 
     def _describe(self) -> tuple[tuple[Capability, ...], str]:
         return (Capability.LABEL_PROBABILITIES,), "decisions, label probabilities"
 
     def _parse(self, call: Call, body: dict[str, Any]) -> list[float] | None:
-        (answer,) = body["answers"]
-        if answer["type"] == "refusal":
-            return None
-        given = {entry["value"]: float(entry["probability"]) for entry in answer["probabilities"]}
-        chances = [given.get(c["value"], 0.0) for c in call.body["questions"][0]["choices"]]
-        if not all(0 <= chance <= 1 for chance in chances) or not any(chances):
-            raise ValueError("its probabilities are not those of the labels")
-        return chances
+        return parse_decision(body, [own["value"] for own in call.body["questions"][0]["choices"]])
 
 
 def _parts(text: Rendered, answers: tuple[str, ...]) -> list[str]:
-    """The question, the input and the choices. A slot inside the input shows as a blank."""
-    before, after = "".join(text.before), "".join(text.after)
-    shown = f"{before}___{after}" if len(text.after) > 1 else before.rstrip()
-    return [text.preamble() or _PLAIN_QUESTION, shown, *answers]
+    """The question, the input and the choices."""
+    body = decision_body("", text, ())
+    return [body["questions"][0]["instructions"], body["input"], *answers]

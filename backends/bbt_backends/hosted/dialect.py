@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bbt.errors import InputError
 from bbt.prompts.reply import names_all, reply_room
 from bbt.prompts.template import Rendered
 from bbt.prompts.verbalizer import LONGEST_LIST
 from bbt.service.protocol import ScoreRequest
 from bbt.service.remote import Call
 from bbt_backends.hosted.base import Counting
+from bbt_backends.hosted.form import Form
 
 Prefill = Literal["none", "plain", "continued", "prefix"]
 Quiet = Literal["none", "effort", "thinking", "template"]
@@ -20,7 +20,6 @@ _QUIET_FIELDS: dict[Quiet, dict[str, Any]] = {
     "thinking": {"thinking": {"type": "disabled"}},
     "template": {"chat_template_kwargs": {"enable_thinking": False}},
 }
-_BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
 class Dialect(Counting):
@@ -62,53 +61,49 @@ class Dialect(Counting):
 
     def parts(self, text: Rendered, answers: tuple[str, ...] = ()) -> list[str]:
         """The texts that a call carries."""
-        if not self.chat:
-            return [self._plain(text, answers).rstrip(" ")]
-        return [message["content"] for message in self._messages(text, answers)]
+        return self._form(self._hint(text, answers)).contents(text)
 
     def lead(self, text: Rendered) -> str:
-        """The words that begin the reply. A final space belongs to the word that follows."""
-        return text.chat()[1].rstrip() if self.chat and self.prefill != "none" else ""
+        return self._form().begun(text)
 
-    def scoring_call(self, model: str, text: Rendered, request: ScoreRequest) -> Call:
+    def scoring_form(self, model: str, text: Rendered, request: ScoreRequest) -> Form:
+        hint = self._hint(text, request.answers)
         if self.echoes(request):
-            prompts = [self._plain(text, request.answers) + answer for answer in request.answers]
-            body = {"model": model, "prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
-            return Call(self.route, body, self.most(prompts, len(prompts), len(prompts)))
-        fields: dict[str, Any] = {"temperature": 0} if self.temperature else {}
+            fields = {"model": model, "echo": True, "logprobs": 1, "max_tokens": 0}
+            return self._form(hint, fields=fields, echoed=request.answers)
+        fields = self._limited(model, self.room_for(request), 0)
         if self.top and not request.from_text:
             fields |= self._logprob_fields(request)
-        return self.call(model, text, self.room_for(request), fields, answers=request.answers)
+        return self._form(hint, fields=fields)
+
+    def writing_form(self, model: str, room: int, temperature: float, sample: int) -> Form:
+        seed = {"seed": sample} if self.seed and temperature else {}
+        return self._form(fields=self._limited(model, room, temperature) | seed)
+
+    def scoring_call(self, model: str, text: Rendered, request: ScoreRequest) -> Call:
+        form = self.scoring_form(model, text, request)
+        if count := len(form.echoed):
+            return Call(self.route, form.body(text), self.most(form.contents(text), count, count))
+        # The probe has seen longer answers than the limit, if the service ignores it.
+        return self._call(form, text, self.output_tokens if request.answers else 0, 0)
 
     def writing_call(
         self, model: str, text: Rendered, room: int, temperature: float, sample: int
     ) -> Call:
-        fields: dict[str, Any] = {"temperature": temperature} if self.temperature else {}
-        fields |= {"seed": sample} if self.seed and temperature else {}
-        return self.call(model, text, room, fields, sample=sample if temperature else 0)
+        form = self.writing_form(model, room, temperature, sample)
+        return self._call(form, text, 0, sample if temperature else 0)
 
-    def call(
-        self,
-        model: str,
-        text: Rendered,
-        room: int,
-        fields: dict[str, Any],
-        *,
-        answers: tuple[str, ...] = (),
-        sample: int = 0,
-    ) -> Call:
+    def _form(self, hint: str = "", **more: Any) -> Form:
+        return Form(self.route, self.prefill, self.system, self.explicit_cache, hint, **more)
+
+    def _limited(self, model: str, room: int, temperature: float) -> dict[str, Any]:
         limit = max(room, self.least_output) + self.thinking_room
-        body = {"model": model, self.limit_field: limit, **_QUIET_FIELDS[self.quiet], **fields}
-        if self.chat:
-            messages = self._messages(text, answers)
-            parts = [message["content"] for message in messages]
-            body |= self._chat_fields(text, messages)
-        else:
-            parts = self.parts(text, answers)
-            body["prompt"] = parts[0]
-        # The probe has seen longer answers than the limit, if the service ignores it.
-        most = max(limit, self.output_tokens if answers else 0)
-        return Call(self.route, body, self.most(parts, most), sample)
+        fields = {"model": model, self.limit_field: limit, **_QUIET_FIELDS[self.quiet]}
+        return fields | ({"temperature": temperature} if self.temperature else {})
+
+    def _call(self, form: Form, text: Rendered, seen_output: int, sample: int) -> Call:
+        output = max(form.fields[self.limit_field], seen_output)
+        return Call(self.route, form.body(text), self.most(form.contents(text), output), sample)
 
     def _is_fitted(self, answers: tuple[str, ...]) -> bool:
         return set(answers) == set(self.answers)
@@ -127,47 +122,3 @@ class Dialect(Counting):
         if names_all(" ".join([text.instruction, *text.before[::2]]), answers):
             return "Reply with the label alone." if self.hint else ""
         return f"Reply with one of these alone: {choices}"
-
-    def _hinted(self, text: Rendered, answers: tuple[str, ...]) -> Rendered:
-        if len(text.after) > 1:
-            raise InputError(
-                "This model reads left to right, so it cannot see a column that comes after "
-                "{answer}. Move {answer} to the end of the template."
-            )
-        return text.instructed(self._hint(text, answers))
-
-    def _plain(self, text: Rendered, answers: tuple[str, ...]) -> str:
-        return self._hinted(text, answers).plain()[0]
-
-    def _messages(self, text: Rendered, answers: tuple[str, ...]) -> list[dict[str, Any]]:
-        messages, lead = self._hinted(text, answers).chat(prefill=self.prefill != "none")
-        if not self.system and messages[0]["role"] == "system":
-            joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-            messages[:2] = [{"role": "user", "content": joined}]
-        return messages + [{"role": "assistant", "content": lead.rstrip()}] * bool(lead.strip())
-
-    def _chat_fields(self, text: Rendered, messages: list[dict[str, Any]]) -> dict[str, Any]:
-        fields: dict[str, Any] = {"messages": messages}
-        begun = messages[-1]["role"] == "assistant"
-        if begun and self.prefill == "continued":
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
-        if begun and self.prefill == "prefix":
-            messages[-1]["prefix"] = True
-        if self.explicit_cache:
-            # Left to itself, the service would charge for caching every row's own text.
-            fields["prompt_cache_options"] = {"mode": "explicit"}
-            _mark_fixed(text, messages[: len(messages) - begun])
-        return fields
-
-
-def _mark_fixed(text: Rendered, messages: list[dict[str, Any]]) -> None:
-    """Put the cache's breakpoint after the last text that all rows share."""
-    last, opening = messages[-1], text.before[0]
-    if text.shown and text.shown_varies:
-        last, opening = messages[0], text.instruction
-    elif not opening.strip() and len(messages) > 1:
-        last, opening = messages[-2], messages[-2]["content"]
-    if opening and last["content"].startswith(opening):
-        rest = last["content"].removeprefix(opening)
-        last["content"] = [{"type": "text", "text": opening, **_BREAKPOINT}]
-        last["content"] += [{"type": "text", "text": rest}] * bool(rest)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from bbt.errors import InputError
-from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Price
 from bbt.service.protocol import (
@@ -26,16 +25,21 @@ from bbt_backends.hosted.prices import listed_price
 from bbt_backends.hosted.probe import TOKENIZE, Probe
 from bbt_backends.hosted.reading import echo_scores, first_list, read_scores
 from bbt_backends.hosted.replies import parse_completion, parse_echo
+from bbt_backends.hosted.runners import has_ended
+from bbt_backends.hosted.targets import OpenAITarget
 
 
 class OpenAIBackend(HostedBackend[Dialect]):
     scheme = "openai"
     findings = Dialect()
+    formats: tuple[str, ...] = ("messages", "python")
 
-    @property
-    def facts(self) -> Facts:
+    def target(self) -> OpenAITarget:
+        return OpenAITarget(self.model, self.findings)
+
+    def _find_facts(self) -> Facts:
         top = self.findings.top and (self.findings.listed or self.findings.top)
-        return super().facts.model_copy(update={"top_tokens": top})
+        return super()._find_facts().model_copy(update={"top_tokens": top})
 
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
@@ -88,10 +92,8 @@ class OpenAIBackend(HostedBackend[Dialect]):
         if reply.problem:
             return Written("", "refused")
         written = reply.content["text"].removeprefix(dialect.lead(sent))
-        # `stop` is not sent: some models reject it, and a reply may open with a line break.
-        _, stopped = before_stop(without_thought(written), request.stops)
-        unfinished = reply.content["cut_off"] and not stopped
-        return Written(written, "unfinished" if unfinished else None, *shortened(text, sent))
+        ended = has_ended(written, reply.content["cut_off"], request.stops)
+        return Written(written, None if ended else "unfinished", *shortened(text, sent))
 
     def _describe(self) -> tuple[tuple[Capability, ...], str]:
         dialect = self.findings
@@ -118,7 +120,7 @@ class OpenAIBackend(HostedBackend[Dialect]):
         if not call.body.get("echo"):
             return parse_completion(body)
         try:
-            return echo_scores(parse_echo(body, call.body["prompt"])).tolist()
+            return echo_scores(parse_echo(body, call.body["prompt"]))
         except ValueError:
             if call.trial:  # the field was accepted and ignored
                 return []

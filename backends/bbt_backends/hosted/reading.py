@@ -11,7 +11,7 @@ import numpy as np
 
 from bbt.arrays import Floats
 from bbt.prompts.listing import Listed
-from bbt.prompts.reply import DECORATION, LETTER, find_answer, text_scores
+from bbt.prompts.reply import DECORATION, LETTER, find_answer, said_scores
 from bbt_backends.hosted.replies import Step
 
 _LEAST = 1e-9
@@ -29,13 +29,17 @@ _SMALL_WORDS = re.compile(
 
 
 def read_scores(text: str, steps: list[Step], answers: tuple[str, ...]) -> Floats:
+    return np.array(answer_scores(text, steps, answers))
+
+
+def answer_scores(text: str, steps: list[Step], answers: tuple[str, ...]) -> list[float]:
     """Read at the answer's position. The scores are all equal when the reply shows no answer."""
     tokens = [token.translate(_SPACES) for token, _ in steps]
     ends = list(accumulate(len(_bytes(token)) for token in tokens))
     written = _whole("".join(tokens))
     mention, said = find_answer(written, answers), find_answer(text, answers)
     if said and (not mention or mention.answer != said.answer):
-        return text_scores(text, answers)  # the log-probabilities end before the answer
+        return said_scores(text, answers)  # the log-probabilities end before the answer
     if mention:
         offset = len(_bytes(written[: mention.start]))
         start = next(i for i, end in enumerate(ends) if end > offset)
@@ -44,12 +48,13 @@ def read_scores(text: str, steps: list[Step], answers: tuple[str, ...]) -> Float
     spelling = _spelling(answers)
     seen, bounds = _follow(steps[start:], spelling, mention.answer if mention else None)
     if mention and not seen[mention.answer]:
-        return text_scores(written, answers)
-    if not seen.any():
-        return np.full(len(answers), np.log(max(_LEAST, bounds.min())))
+        return said_scores(written, answers)
+    if not any(seen):
+        return [math.log(max(_LEAST, min(bounds)))] * len(answers)
     # An answer that was not listed is less likely than any that was.
-    missing = np.minimum(np.maximum(bounds, _LEAST), seen[seen > 0].min()) / 2
-    return np.log(np.where(seen > 0, seen, missing))
+    least = min(filter(None, seen))
+    pairs = zip(seen, bounds, strict=True)
+    return [math.log(own or min(max(bound, _LEAST), least) / 2) for own, bound in pairs]
 
 
 def first_list(steps: list[Step]) -> Listed:
@@ -64,19 +69,19 @@ def first_list(steps: list[Step]) -> Listed:
     ]
 
 
-def echo_scores(echoed: list[list[tuple[str, float | None]]]) -> Floats:
+def echo_scores(echoed: list[list[tuple[str, float | None]]]) -> list[float]:
     """From one echoed prompt an answer. Raises `ValueError` if an answer's token has no score."""
     spelled = [[token for token, _ in tokens] for tokens in echoed]
     shared = len(commonprefix([tokens[:-1] for tokens in spelled]))  # noqa: RUF071
     values = [[value for _, value in tokens[shared:]] for tokens in echoed]
     if not shared or any(None in answer for answer in values):
         raise ValueError("its prompts were not scored")
-    begun = np.array([sum(value or 0.0 for value in answer) for answer in values])
+    begun = [sum(value or 0.0 for value in answer) for answer in values]
     scores = begun.copy()
     for i, short in enumerate(spelled):
         # "1" also begins "12", and must not claim it.
         longer = [j for j, other in enumerate(spelled) if j != i and other[: len(short)] == short]
-        scores[i] += math.log(max(1 - np.exp(begun[longer] - begun[i]).sum(), _LEAST))
+        scores[i] += math.log(max(1 - sum(math.exp(begun[j] - begun[i]) for j in longer), _LEAST))
     return scores
 
 
@@ -118,18 +123,22 @@ class _Spelling:
 _spelling = lru_cache(maxsize=16)(_Spelling)
 
 
-def _follow(steps: list[Step], spelling: _Spelling, said: int | None) -> tuple[Floats, Floats]:
+def _follow(
+    steps: list[Step], spelling: _Spelling, said: int | None
+) -> tuple[list[float], list[float]]:
     """Each answer's listed probability, and the bound on it if none is listed.
 
     Where the written token begins several answers, the next position shares its probability out.
     A token that was not written is shared evenly, since its next position is not known.
     """
-    seen, bounds = np.zeros((2, len(spelling.answers)))
+    seen, bounds = [0.0] * len(spelling.answers), [0.0] * len(spelling.answers)
     start, mass = "", 1.0
     alive, ended, near = list(range(len(seen))), list[int](), list[int]()
     for depth, (written, listed) in enumerate(steps, 1):
         chances = [math.exp(logprob) for _, logprob in listed]
-        bounds[alive] = mass * min([max(0.0, 1 - sum(chances)) / len(alive), *chances])
+        bound = mass * min([max(0.0, 1 - sum(chances)) / len(alive), *chances])
+        for answer in alive:
+            bounds[answer] = bound
         onward = 0.0
         for (token, _), chance in zip(listed, chances, strict=True):
             whole, begun, telling = spelling.match(start + token)

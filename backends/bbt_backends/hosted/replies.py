@@ -1,12 +1,13 @@
 """The reply shapes of OpenAI-compatible services, brought to one form."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 # Services write -9999 for a token that they did not score.
 _UNSCORED = -9000.0
 # Products of a few probabilities must not underflow to zero.
-_LEAST = -60.0
+_LEAST_LOGPROB = -60.0
 # One position: the token written, and every scored candidate there, which includes that token.
 Step = tuple[str, list[tuple[str, float]]]
 
@@ -59,6 +60,18 @@ def parse_echo(body: dict[str, Any], prompts: list[str]) -> list[list[tuple[str,
     return echoed
 
 
+def parse_decision(body: dict[str, Any], answers: Sequence[str]) -> list[float] | None:
+    """Each answer's probability, or None for a refusal."""
+    (answer,) = body["answers"]
+    if answer["type"] == "refusal":
+        return None
+    given = {entry["value"]: float(entry["probability"]) for entry in answer["probabilities"]}
+    chances = [given.get(value, 0.0) for value in answers]
+    if not all(0 <= chance <= 1 for chance in chances) or not any(chances):
+        raise ValueError("its probabilities are not those of the labels")
+    return chances
+
+
 def _chat_steps(logprobs: dict[str, Any]) -> list[Step]:
     return [
         _step(
@@ -97,4 +110,4 @@ def _token(entry: dict[str, Any]) -> str:
 def _scored(value: Any) -> float | None:
     if value is None or not math.isfinite(value) or value <= _UNSCORED:
         return None
-    return min(0.0, max(_LEAST, float(value)))
+    return min(0.0, max(_LEAST_LOGPROB, float(value)))

@@ -72,6 +72,7 @@ class ServedBackend(RemoteBackend):
 
     # Its limits may have changed, and a dry run must send it nothing.
     keeps_findings = False
+    formats = ("messages", "python", "peft")
 
     def __init__(
         self,
@@ -94,6 +95,10 @@ class ServedBackend(RemoteBackend):
         findings = info and info.model_dump(mode="json")
         model = info.facts if info else _ANY_MODEL
         return model.model_copy(update={"name": f"bbt:{self._name}", "findings": findings, **own})
+
+    @property
+    def weights(self) -> str:
+        return f"hf:{self._limits.facts.name}"
 
     def price(self) -> None:
         return None

@@ -6,7 +6,6 @@ from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from pydantic import Field
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
+from bbt.extras import require
 from bbt.prompts.soft import Placement, Population, SoftPrompt
 from bbt.prompts.template import Rendered
 from bbt.service.budget import Usage
@@ -71,26 +71,29 @@ class TokenBackend(OpenAIBackend):
     default_url: ClassVar[str]
     findings: Findings = Findings()
     most_top: ClassVar[int]
+    # A program would have to read a list as this server does, and write as its chat route does.
+    formats = ("peft",)
 
     def __init__(
         self, name: str, *, base_url: str | None = None, api_key_env: str | None = None
     ) -> None:
-        if not find_spec("transformers"):
-            raise InputError(
-                f"{self.scheme}: models need the tokenizer. In bbt's folder, run: pip install "
-                f"'.[{self.scheme}]'"
-            )
+        require(self.scheme, f"The tokenizer of a {self.scheme}: model", "transformers")
         super().__init__(
             name, base_url=versioned(base_url or self.default_url), api_key_env=api_key_env
         )
 
-    @property
-    def facts(self) -> Facts:
+    def _find_facts(self) -> Facts:
         found = self.findings
         own = found.model_dump(include={"top_tokens", "width", "vocabulary", "start_tokens"})
-        return super().facts.model_copy(
-            update={**own, "scales": (found.scale,) * bool(found.scale)}
+        return (
+            super()
+            ._find_facts()
+            .model_copy(update={**own, "scales": (found.scale,) * bool(found.scale)})
         )
+
+    @property
+    def weights(self) -> str:
+        return f"hf:{self.model}"
 
     def tokenize(self, text: str) -> tuple[int, ...]:
         with _tokenizing:

@@ -1,9 +1,9 @@
 """`bbt serve`: a model behind HTTP."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from bbt.errors import InputError
+from bbt.extras import require
 from bbt.runs.options import read_options
 from bbt_backends.server.settings import Settings
 
@@ -16,10 +16,7 @@ def serve(model: str, **options: Any) -> None:
     }
     needs |= {"ray": ("ray",)} if settings.clustered else {}
     for extra, modules in needs.items():
-        if not all(map(find_spec, modules)):
-            raise InputError(
-                f"This needs the {extra} extra. In bbt's folder, run: pip install '.[{extra}]'"
-            )
+        require(extra, "bbt serve", *modules)
     from bbt_backends.server.process import run
 
     run(settings)

@@ -11,8 +11,8 @@ from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.prompts.reply import before_stop
 from bbt_backends.hf.backend import LocalBackend
+from bbt_backends.hf.draft import draw, stop_tokens
 from bbt_backends.hf.encode import CHARACTERS_A_TOKEN, Pass
-from bbt_backends.hf.generate import draw, stop_tokens
 from bbt_backends.hf.kinds import Kind
 from bbt_backends.hf.prefixes import PrefixCache
 from bbt_backends.server.batcher import Batcher
@@ -26,7 +26,9 @@ class Writer:
     def __init__(self, backend: LocalBackend, batcher: Batcher, cache: PrefixCache | None) -> None:
         self._backend, self._encoder, self._batcher = backend, backend.encoder, batcher
         writes = backend.encoder.kind is not Kind.MASKED
-        self._stops = stop_tokens(backend.engine, backend.encoder.text.tokenizer) if writes else []
+        self._stops = (
+            stop_tokens(backend.engine.model, backend.encoder.text.tokenizer) if writes else []
+        )
         self._cache, self._held, self._freed = cache, 0, asyncio.Condition()
 
     def start(self, job: Completion) -> Pass:

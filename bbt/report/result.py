@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from bbt.prompts.ensemble import Answerer, Ensemble, Vote
+from bbt.prompts.formats import Format
 from bbt.prompts.reasoning import Reasoning
 from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.scoring.verdict import Difference, Verdict
@@ -13,6 +14,7 @@ from bbt.service.budget import Caps, Price, Role, Usage
 from bbt.service.protocol import Capability, Facts
 from bbt.storage import Document, Record
 
+RESULT_FILE = "result.json"
 Scoring = Literal["logprobs", "text"]
 Outcome = Literal["kept", "dropped", "unchanged", "skipped"]
 
@@ -51,17 +53,21 @@ class Bill(Record):
 
 
 class PerRow(Record):
-    """What one prediction takes, as a mean over some training rows. Output counts at its most."""
+    """What one prediction takes, as a mean over some training rows."""
 
     queries: int
     tokens: int
     cost_usd: float | None
+    is_bound: bool  # the reply is written, and counts at its limit
 
     @classmethod
-    def of(cls, bill: Bill, rows: int) -> "PerRow":
+    def of(cls, bill: Bill, rows: int, answerer: Answerer) -> "PerRow":
         tokens, cost = bill.input_tokens + bill.output_tokens, bill.cost_usd
         return cls(
-            queries=bill.queries // rows, tokens=round(tokens / rows), cost_usd=cost and cost / rows
+            queries=bill.queries // rows,
+            tokens=round(tokens / rows),
+            cost_usd=cost and cost / rows,
+            is_bound=any(m.writes or m.reasoning for m in answerer.members),
         )
 
 
@@ -147,6 +153,8 @@ class StageResult(Record):
 
     method: str
     outcome: Outcome
+    start_score: float | None
+    score: float | None  # of the prompt that the run goes on with
     gain: float | None
     log_loss_gain: float | None
     rows: int
@@ -159,6 +167,21 @@ class Service(Record):
     role: Role
     model: str
     endpoint: str
+
+
+class Summary(Record):
+    """What was read. `classes` counts each label's rows. `duplicates` repeat an earlier input."""
+
+    source: str
+    form: str
+    rows: int
+    inputs: tuple[str, ...]
+    answer: str
+    unused: tuple[str, ...]
+    classes: tuple[int, ...]
+    duplicates: int
+    empty: int  # rows with no input
+    conflicts: int  # inputs that occur under several labels
 
 
 class Gains(Record):
@@ -174,6 +197,7 @@ class Preview(Record):
     status: Literal["planned"] = "planned"
     model: str
     engine: str
+    data: Summary
     services: tuple[Service, ...]
     probed: bool  # whether the estimates rest on the services' own counts
     labels: tuple[Label, ...]
@@ -181,6 +205,7 @@ class Preview(Record):
     stages: tuple[Stage, ...]
     holdout_rows: int
     detectable: Gains | None
+    formats: tuple[Format, ...]  # that the winner is sure to fit
     usage: Bill
 
 
@@ -229,5 +254,7 @@ class Result(Document):
     looks: int
     rows: RowCounts
     prediction: PerRow  # with the prompt that is kept
+    baseline_prediction: PerRow
+    formats: tuple[Format, ...]  # that the kept prompt fits
     usage: Bill
     seconds: Seconds

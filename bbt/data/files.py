@@ -1,0 +1,155 @@
+"""The kinds of data file, and the limits on them."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from bbt.data import delimited, workbook
+from bbt.data.grid import LONGEST_CELL, Numbered, check_size, named_rows
+from bbt.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_KINDS = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "CSV"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "JSON"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "Excel"),
+    ".parquet": "Parquet",
+}
+# The first that fits is taken. Left to itself, the detector takes one European code page for
+# another, and at times for UTF-8.
+_ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "utf_32": "UTF-32", "cp1252": "Windows-1252"}
+# Any bytes fit a code page, but another one's text looks jumbled in it.
+_MOST_CHAOS = 0.2
+
+
+class DataFile:
+    def __init__(self, path: Path, wanted: Sequence[str]) -> None:
+        self.path, self._wanted = path, wanted
+        if not (kind := _KINDS.get(path.suffix.lower())):
+            raise InputError(
+                f"Cannot read {path}: bbt reads .csv, .tsv, .json, .jsonl, .xlsx and .parquet "
+                "files. Save it as one of those."
+            )
+        self._kind = kind
+        self.unit = "line" if kind in ("CSV", "JSON") else "row"
+
+    @property
+    def form(self) -> str:
+        is_text = self._kind in ("CSV", "JSON")
+        return f"{_ENCODINGS[self._encoding]} text" if is_text else self._kind
+
+    def rows(self) -> Iterator[Numbered]:
+        read = {
+            "CSV": self._csv,
+            "JSON": self._json,
+            "Excel": self._excel,
+            "Parquet": self._parquet,
+        }
+        try:
+            check_size(self.path, self.path.stat().st_size)
+            for number, row in read[self._kind]():
+                if any(isinstance(cell, str) and len(cell) > LONGEST_CELL for cell in row.values()):
+                    raise InputError(
+                        f"{self.path}, {self.unit} {number}, has a cell past the limit of "
+                        f"{LONGEST_CELL:,} characters."
+                    )
+                yield number, row
+        except UnicodeError as error:
+            raise self._unknown_encoding() from error
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from error
+
+    @cached_property
+    def _encoding(self) -> str:
+        from charset_normalizer import from_path
+
+        options = {"cp_isolation": [*_ENCODINGS], "preemptive_behaviour": False, "threshold": 99}
+        matches = from_path(self.path, **options)  # type: ignore[arg-type]
+        chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}
+        name = next((name for name in _ENCODINGS if name in chaos), "")
+        if not name or (name == "cp1252" and chaos[name] > _MOST_CHAOS):
+            raise self._unknown_encoding()
+        if name == "cp1252":
+            log.warning("Reading %s as Windows-1252. If it is not, save it as UTF-8.", self.path)
+        return name
+
+    def _unknown_encoding(self) -> InputError:
+        return InputError(
+            f"{self.path} is not text in {', '.join(_ENCODINGS.values())}. Save it as UTF-8 "
+            '("CSV UTF-8" in Excel).'
+        )
+
+    def _open(self) -> IO[str]:
+        return self.path.open(encoding=self._encoding.replace("utf_8", "utf_8_sig"))
+
+    def _csv(self) -> Iterator[Numbered]:
+        return delimited.read(self._open, self.path, self._wanted)
+
+    def _excel(self) -> Iterator[Numbered]:
+        return named_rows(workbook.read(self.path, self._wanted), self._wanted, f"{self.path}, row")
+
+    def _json(self) -> Iterator[Numbered]:
+        with self._open() as file:
+            first = next((line for line in file if line.strip()), "")
+            file.seek(0)
+            if first and not _is_row(first):
+                self.unit = "row"
+                numbered = enumerate(self._listed(self._parsed(file.read(), 0)), 1)
+            else:
+                lines = ((n, line) for n, line in enumerate(file, 1) if line.strip())
+                numbered = ((n, self._parsed(line, n - 1)) for n, line in lines)  # type: ignore[assignment]
+            for number, row in numbered:
+                if not isinstance(row, dict):
+                    raise InputError(
+                        f'{self.path}, {self.unit} {number}, is not an object like {{"text": ...}}.'
+                    )
+                yield number, row
+
+    def _parsed(self, text: str, lines_before: int) -> Any:
+        try:
+            return json.loads(text.rstrip())
+        except json.JSONDecodeError as error:
+            where = f"{self.path}, line {lines_before + error.lineno}"
+            raise InputError(f"{where}, is not JSON: {error.msg}.") from error
+        except (RecursionError, ValueError) as error:
+            raise InputError(f"{self.path} holds JSON that cannot be read: {error}.") from error
+
+    def _listed(self, document: Any) -> list[Any]:
+        """An array of rows, alone or under one key."""
+        if isinstance(document, list):
+            return document
+        if len(arrays := _arrays_of_rows(document)) > 1:
+            raise InputError(f"{self.path} holds rows under {' and '.join(arrays)}. Keep one list.")
+        return document[arrays[0]] if arrays else [document]
+
+    def _parquet(self) -> Iterator[Numbered]:
+        import pyarrow
+        import pyarrow.parquet
+
+        try:
+            with pyarrow.parquet.ParquetFile(self.path) as file:
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                check_size(self.path, sum(group.total_byte_size for group in groups))
+                batches = (batch.to_pylist() for batch in file.iter_batches(1024))
+                yield from enumerate((row for batch in batches for row in batch), 1)
+        except pyarrow.ArrowException as error:
+            raise InputError(f"{self.path} is not a Parquet file: {error}") from error
+
+
+def _arrays_of_rows(document: Any) -> list[str]:
+    own = document.items() if isinstance(document, dict) else ()
+    return [k for k, v in own if isinstance(v, list) and v and all(isinstance(r, dict) for r in v)]
+
+
+def _is_row(line: str) -> bool:
+    """Whether a file that begins so has one row a line."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return False
+    # A row has some text of its own, where a document only wraps its rows.
+    return isinstance(row, dict) and len(_arrays_of_rows(row)) < max(1, len(row))

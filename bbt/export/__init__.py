@@ -1,0 +1,1 @@
+"""Turns a saved prompt into files that work without bbt."""
