@@ -2,13 +2,14 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
@@ -63,6 +64,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows, targets = _rows(X), np.asarray(y)
         if targets.shape != (len(rows),):
             raise InputError(f"y must hold one label for each of the {len(rows)} rows.")
+        classes, self._columns = np.unique(targets), list(rows[0]) if rows else []
         labelled = [
             row | {_LABEL: label} for row, label in zip(rows, targets.tolist(), strict=True)
         ]
@@ -76,7 +78,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 labelled, model=self.model, out=folder, on_progress=self.on_progress, **options
             )
             self.prompt_, self.origin_ = load_prompt(folder)
-        self.classes_, self.run_ = np.unique(targets), folder if self.out else None
+        self.classes_, self.run_ = classes, folder if self.out else None
         self._predictor: Predictor | None = None
         return self
 
@@ -114,7 +116,7 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             reach = Access.model_fields.keys() - set(LIMITS)
             access = read_options(Access, {k: v for k, v in self._options().items() if k in reach})
             self._predictor = Predictor(self.prompt_, self.origin_, self.model, access)
-        lines = self._predictor.predict(_rows(X))
+        lines = self._predictor.predict(_rows(X, self._columns))
         if refused := [i for i, line in enumerate(lines) if line["label"] is None]:
             raise ServiceError(
                 f"The service refused {len(refused)} rows, first row {refused[0] + 1}."
@@ -138,18 +140,17 @@ class PromptClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-def _rows(X: Any) -> list[dict[str, Any]]:
-    if isinstance(X, str):
-        raise InputError("X must hold texts, and is one. Put it in a list.")
-    if hasattr(X, "columns"):
-        return read_table(X).rows
-    return [*map(_row, X)]
+def _rows(X: Any, columns: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """Cells without names take those of the fit."""
+    if isinstance(X, str | Mapping) or issparse(X):
+        raise InputError(f"X must hold a text or a dict for each row, and is a {type(X).__name__}.")
+    return read_table(X).rows if hasattr(X, "columns") else [_row(item, columns) for item in X]
 
 
-def _row(item: Any) -> dict[str, Any]:
+def _row(item: Any, columns: Sequence[str]) -> dict[str, Any]:
     if isinstance(item, Mapping):
         return dict(item)
     cells = list(item) if isinstance(item, list | tuple | np.ndarray) else [item]
-    return (
-        {"text": cells[0]} if len(cells) == 1 else {f"text{i}": c for i, c in enumerate(cells, 1)}
-    )
+    if len(columns) != len(cells):
+        columns = [f"text{i + 1}" for i in range(len(cells))] if cells[1:] else ["text"]
+    return dict(zip(columns, cells, strict=False))

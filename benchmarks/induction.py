@@ -51,7 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/induction"))
-    parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--base-url")
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     args = parser.parse_args()

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,7 +19,7 @@ from bbt.prompts.ensemble import Ensemble
 from bbt.prompts.file import load_prompt, save_prompt
 from bbt.prompts.reasoning import Reasoning
 from fakes import make_rows
-from server import texts_of
+from server import error, texts_of
 from serving import BBT, served
 from writers import make_items
 
@@ -99,10 +100,11 @@ def test_a_hosted_program_needs_only_openai(traits, serve, tmp_path):
     changed(runs[3], demos=nearest(ITEMS, "input", lambda row: row["output"]))
     changed(runs[4], reasoning=Reasoning("Think.", parts=2, samples=2))
     cases = [*zip(runs, (NEW, NEW, NEW, NEW_ITEMS, NEW_ITEMS), strict=True)]
-    sent = len(server.bodies)
+    sent, filtered = len(server.answered), error(400, "No.", code="content_filter")
+    server.fault = lambda _, body: re.search("row 5 3 |item 502", str(body)) and filtered
     reached = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "k"}
     assert_same(cases, "numpy sklearn scipy", **reached)
-    bodies = [json.dumps(body, sort_keys=True) for body in server.bodies[sent:]]
+    bodies = [json.dumps(body, sort_keys=True) for body in server.answered[sent:]]
     assert sorted(bodies[: len(bodies) // 2]) == sorted(bodies[len(bodies) // 2 :])
     assert server.url not in (runs[0] / "tuned.py").read_text()
 

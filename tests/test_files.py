@@ -29,12 +29,15 @@ CLEAN = [{"text": "fine, really", "label": "good"}, {"text": 'a "dud"', "label":
         ("a.tsv", 'text\tlabel\nfine, really\tgood\na "dud"\tbad\n'),
         ("a.tsv", 'text\tlabel\n"fine, really"\tgood\n"a ""dud"""\tbad\n'),
         ("a.csv", 'Tickets, Q3\n\nsep=;\ntext;label\nfine, really;good\n"a ""dud""";bad\n'),
-        ("a.csv", 'label\ntext,label\n"fine, really",good\ntext,label\n"a ""dud""",bad\n'),
+        ("a.csv", 'Sent,today\n\ntext,label\n"fine, really",good\ntext,label\n"a ""dud""",bad\n'),
         ("a.txt", 'Title\ntext\tlabel\r\nfine, really\tgood\r\na "dud"\tbad'.encode("utf-16")),
         ("a.jsonl", CLEAN),
         ("a.json", json.dumps(CLEAN, indent=2)),
         ("a.json", json.dumps({"version": 1, "data": CLEAN}, indent=2)),
-        ("a.json", json.dumps({"data": CLEAN})),
+        ("a.json", json.dumps({"version": 1, "data": CLEAN})),
+        ("a.json", json.dumps({name: [row[name] for row in CLEAN] for name in CLEAN[0]})),
+        ("a.json", json.dumps({k: {i: r[k] for i, r in enumerate(CLEAN)} for k in CLEAN[0]})),
+        ("a.json", json.dumps(dict(enumerate(CLEAN)))),
         ("a.json", "\n".join(map(json.dumps, CLEAN))),
     ],
 )
@@ -60,6 +63,26 @@ def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, texts):
         "".join(json.dumps({"text": t}, ensure_ascii=False) + "\n" for t in texts), "utf-8"
     )
     assert [row["text"] for row in read_table(path).rows] == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rows"),
+    [
+        ("a.csv", "text\nhi\na|text|b\nc\n", [{"text": t} for t in ("hi", "a|text|b", "c")]),
+        ("a.csv", "body,kind\na,text\n", [{"body": "a", "kind": "text"}]),
+        ("a.tsv", 'text\n"one\ntwo"\nb\n', [{"text": "one\ntwo"}, {"text": "b"}]),
+        ("a.csv", ",text\n7,a\n", [{"Unnamed: 0": "7", "text": "a"}]),
+        ("a.jsonl", [{"text": [{"a": 1}]}] * 2, [{"text": [{"a": 1}]}] * 2),
+    ],
+)
+def test_no_row_or_column_is_lost(write, name, content, rows):
+    assert read_table(write(name, content), ["text"]).rows == rows
+
+
+def test_rows_that_stray_quotes_have_joined_are_pointed_out(write, caplog):
+    table = read_table(write("a.csv", 'text,label\n"He said,x\nplain,y\nit ends",x\nb,y\n'))
+    read_examples(table, ["text"], "label", ["x", "y"])
+    assert "line 2, has a cell whose lines end in labels" in caplog.text
 
 
 def workbook(path, **sheets):
@@ -126,6 +149,7 @@ def test_the_plan_says_what_was_read_and_hides_ids_and_giveaways(write, tmp_path
         | {"stars": 1 + 3 * (row["label"] == "good") + i % 2}
         for i, row in enumerate(make_rows(40))
     ]
+    rows[5]["stars"] = rows[6]["stars"] = ""
     rows[1] = rows[0] | {"sent": "2027-01-03 11:00"}
     plan = bbt.dry_run(write("a.csv", rows), model=ScriptedBackend(), out=tmp_path / "run")
     assert (plan.data.inputs, plan.data.unused) == (("text", "channel"), ("#1 ID", "sent", "stars"))

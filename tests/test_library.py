@@ -83,6 +83,27 @@ def test_async_calls_overlap_and_cancelling_stops_the_spending(serve, tmp_path):
     asyncio.run(main())
 
 
+def test_cancelling_ends_the_retries_of_an_outage(run, tmp_path):
+    server, folder = run
+    server.fault = lambda *_: error(500, "Down.")
+    options = {"model": "openai:m", "base_url": server.url, "out": tmp_path / "b", "max_wait": 600}
+
+    async def main():
+        for call in (
+            bbt.load(folder).apredict(make_rows(4)),
+            bbt.aoptimize(make_rows(90), **options),
+        ):
+            task, sent = asyncio.create_task(call), len(server.bodies)
+            while len(server.bodies) < sent + 2:
+                await asyncio.sleep(0.005)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+
+    asyncio.run(main())
+    assert not (tmp_path / "b/result.json").exists()
+
+
 @pytest.fixture
 def run(serve, tmp_path):
     server = serve(quality=lambda prompt: 0.95 if "kind" in prompt else 0.5)

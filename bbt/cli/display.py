@@ -103,10 +103,8 @@ def describe_plan(plan: "Preview") -> str:
     ]
     lines.append(f"Verdict   on {plan.holdout_rows:,} held-out rows")
     if gains := plan.detectable:
-        lines[-1] += (
-            f". The smallest gain that they could show is above {gains.least:.3f}, and more "
-            f"likely {gains.usual:.3f}"
-        )
+        lines[-1] += f". The smallest gain that they could show is above {gains.least:.3f}"
+        lines[-1] += f", and more likely {gains.usual:.3f}" * (gains.usual > gains.least)
     if plan.formats:
         lines.append(f"Export    The winner will fit {' and '.join(plan.formats)}")
     for service in plan.services:

@@ -23,14 +23,15 @@ def read(opened: Callable[[], IO[str]], path: Path, wanted: Sequence[str]) -> It
         # Tab-separated files are often written without quoting. When every line is a whole row,
         # a quote cannot be opening a cell that spans lines, so it must swallow nothing.
         body = islice(filter(str.strip, file), start, None)
-        unquoted = delimiter == "\t" and len({line.count("\t") for line in body}) == 1
+        tabs = {line.count("\t") for line in body} if delimiter == "\t" else {0}
+        unquoted = len(tabs) == 1 and 0 not in tabs
     with opened() as file:
         lines = _split(file) if unquoted else _parsed(file, delimiter, path)
         yield from named_rows(lines, wanted, f"{path}, line")
 
 
 def _delimiter(head: list[str], path: Path, wanted: Sequence[str]) -> tuple[str, int]:
-    """The one under which a line is the widest header, and that line's place."""
+    """The one under which the first line with a wanted name is widest, and that line's place."""
     options = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     widths = {}
     for at, line in enumerate(head):
@@ -38,10 +39,8 @@ def _delimiter(head: list[str], path: Path, wanted: Sequence[str]) -> tuple[str,
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 widths[delimiter, at] = header_width(cells, wanted)
-        if max(widths.values(), default=0) > 1:
-            break
-    if any(widths.values()):
-        return max(widths, key=widths.__getitem__)
+        if any(widths.values()):
+            return max(widths, key=widths.__getitem__)
     return max(options, key=_QUOTED.sub("", "".join(head[:1])).count), 0
 
 

@@ -1,8 +1,9 @@
 """A table's input texts, and their classes or right answers."""
 
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MOST_CLASSES = 1000
 _MOST_POOLED = 100
+_LAST_CELL = re.compile(r"[,;\t]([^,;\t\n]+)\n")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +89,8 @@ def find_labels(table: Table, column: str) -> tuple[Label, ...]:
         values.setdefault(text, cell if isinstance(cell, bool | int | float) else text)
     if len(spellings) < 2:
         raise InputError(
-            f"Every row has the label {next(iter(values))!r}. Add rows of another class, or name "
-            "another column with --label."
+            f"Every row has the label {next(iter(values))!r:.80}. Add rows of another class, or "
+            "name another column with --label."
         )
     if len(spellings) > MOST_CLASSES:
         raise InputError(
@@ -117,7 +119,22 @@ def read_examples(
                 f"Their labels are {', '.join(map(repr, labels[:20]))}."
             )
         targets.append(index[fold(text)])
-    return Examples(read_inputs(table, inputs), np.array(targets), np.arange(len(targets)))
+    rows = read_inputs(table, inputs)
+    _check_swallowed(table, rows, index)
+    return Examples(rows, np.array(targets), np.arange(len(targets)))
+
+
+def _check_swallowed(table: Table, rows: Sequence[dict[str, str]], labels: Container[str]) -> None:
+    """Two stray quotes make one valid cell of all the rows between them."""
+    for i, row in enumerate(rows if table.unit == "line" else ()):
+        ends = (fold(end) for cell in row.values() for end in _LAST_CELL.findall(cell))
+        if any(end in labels for end in ends):
+            log.warning(
+                '%s, has a cell whose lines end in labels. If they are rows of their own, a stray '
+                "quote has joined them.",
+                table.where(i),
+            )
+            return
 
 
 def read_solved(table: Table, inputs: Sequence[str], column: str) -> Examples:

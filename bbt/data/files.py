@@ -2,13 +2,15 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
 from bbt.data import delimited, workbook
-from bbt.data.grid import LONGEST_CELL, Numbered, check_size, named_rows
+from bbt.data.grid import LONGEST_CELL, Numbered, check_size, header_width, named_rows
 from bbt.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -94,14 +96,15 @@ class DataFile:
 
     def _json(self) -> Iterator[Numbered]:
         with self._open() as file:
-            first = next((line for line in file if line.strip()), "")
+            first = list(islice(filter(str.strip, file), 2))
             file.seek(0)
-            if first and not _is_row(first):
+            numbered: Iterator[tuple[int, Any]]
+            if not first or (_is_row(first[0]) and (first[1:] or self.path.suffix != ".json")):
+                lines = ((n, line) for n, line in enumerate(file, 1) if line.strip())
+                numbered = ((n, self._parsed(line, n - 1)) for n, line in lines)
+            else:
                 self.unit = "row"
                 numbered = enumerate(self._listed(self._parsed(file.read(), 0)), 1)
-            else:
-                lines = ((n, line) for n, line in enumerate(file, 1) if line.strip())
-                numbered = ((n, self._parsed(line, n - 1)) for n, line in lines)  # type: ignore[assignment]
             for number, row in numbered:
                 if not isinstance(row, dict):
                     raise InputError(
@@ -119,12 +122,22 @@ class DataFile:
             raise InputError(f"{self.path} holds JSON that cannot be read: {error}.") from error
 
     def _listed(self, document: Any) -> list[Any]:
-        """An array of rows, alone or under one key."""
-        if isinstance(document, list):
-            return document
-        if len(arrays := _arrays_of_rows(document)) > 1:
+        """An array of rows, alone or under one key, or a table by columns as pandas saves it."""
+        if not isinstance(document, dict):
+            return document if isinstance(document, list) else [document]
+        if len(arrays := [name for name, value in document.items() if _holds_rows(value)]) > 1:
             raise InputError(f"{self.path} holds rows under {' and '.join(arrays)}. Keep one list.")
-        return document[arrays[0]] if arrays else [document]
+        if arrays:
+            return list(document[arrays[0]])
+        if not all(isinstance(value, list | dict) for value in document.values()):
+            return [document]
+        if self._wanted and not header_width(list(document), self._wanted):
+            return list(document.values())
+        rows: dict[object, dict[str, Any]] = defaultdict(dict)
+        for name, cells in document.items():
+            for key, cell in cells.items() if isinstance(cells, dict) else enumerate(cells):
+                rows[key][name] = cell
+        return list(rows.values())
 
     def _parquet(self) -> Iterator[Numbered]:
         import pyarrow
@@ -140,16 +153,12 @@ class DataFile:
             raise InputError(f"{self.path} is not a Parquet file: {error}") from error
 
 
-def _arrays_of_rows(document: Any) -> list[str]:
-    own = document.items() if isinstance(document, dict) else ()
-    return [k for k, v in own if isinstance(v, list) and v and all(isinstance(r, dict) for r in v)]
+def _holds_rows(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(row, dict) for row in value)
 
 
 def _is_row(line: str) -> bool:
-    """Whether a file that begins so has one row a line."""
     try:
-        row = json.loads(line)
+        return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
-    # A row has some text of its own, where a document only wraps its rows.
-    return isinstance(row, dict) and len(_arrays_of_rows(row)) < max(1, len(row))

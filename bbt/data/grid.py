@@ -1,11 +1,14 @@
 """From lines of cells to rows with names, for CSV files and sheets alike."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from bbt.errors import InputError
+
+log = logging.getLogger(__name__)
 
 LARGEST_FILE, LONGEST_CELL = 1 << 30, 10_000_000
 # A header may stand below a title and some notes.
@@ -47,24 +50,32 @@ def named_rows(lines: Iterable[Line], wanted: Sequence[str], place: str) -> Iter
         raise InputError(
             f"{place} {header_line}, has two columns named {repeated[0]!r}. Rename one."
         )
+    if at:
+        log.info("Reading the header at %s %d, and nothing above it.", place, header_line)
     width = max(i + 1 for i, name in enumerate(names) if name)
+    used = {
+        i for _, cells in head[at + 1 :] for i, cell in enumerate(cells[:width]) if cell.strip()
+    }
+    # As pandas calls the index that it saved.
+    keys = [name or f"Unnamed: {i}" * (i in used) for i, name in enumerate(names)]
     for number, cells in body:
         if len(cells) < width or "".join(cells[width:]).strip():
             raise InputError(
                 f"{place} {number}, has {_count(cells, width)} cells, but the header on "
-                f"{place.rpartition(' ')[2]} {header_line} names {width} columns. Check that this is the header, and in a CSV "
-                "file that every cell with the separator in it is in double quotes."
+                f"{place.split()[-1]} {header_line} names {width} columns. Check that this is the "
+                "header, and in a CSV file that each cell with the separator in it is in quotes."
             )
         # Files that were joined repeat their header.
         if width == 1 or [cell.strip("\ufeff ") for cell in cells[:width]] != names[:width]:
-            yield number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield number, {name: cell for name, cell in zip(keys, cells, strict=False) if name}
 
 
 def _header_at(head: list[Line], wanted: Sequence[str]) -> int:
-    """The first line with a wanted name. A title may be that name alone, above the real header."""
-    widths = [header_width(cells, wanted) for _, cells in head]
-    first = next((i for i, width in enumerate(widths) if width), 0)
-    return widths.index(max(widths)) if widths[first] == 1 else first
+    """The first line with a wanted name, unless the lines above it look like rows of its table."""
+    at = next((i for i, (_, cells) in enumerate(head) if header_width(cells, wanted)), 0)
+    widths = [sum(bool(cell.strip()) for cell in cells) for _, cells in head[: at + 1]]
+    set_apart = head[at][0] > head[at - 1][0] + 1
+    return at if set_apart or widths[at - 1] < widths[at] or max(widths) == 1 else 0
 
 
 def _count(cells: list[str], width: int) -> int:

@@ -54,12 +54,12 @@ def read_table(rows: Rows, wanted: Sequence[str] = ()) -> Table:
     """
     if isinstance(rows, str | os.PathLike):
         return next(_file_parts(DataFile(Path(rows), wanted), None))
-    if isinstance(rows, Mapping):
+    if isinstance(rows, Mapping) or not isinstance(found := _records(rows), Iterable):
         raise InputError(
             "Rows must be a list of dicts. Put a single row in a list, as in [row], or pick one "
             'split of a dataset, as in dataset["train"].'
         )
-    records = list(_records(rows))
+    records = list(found)
     for i, record in enumerate(records):
         if not isinstance(record, Mapping):
             raise InputError(f"Row {i + 1} is a {type(record).__name__}; each must be a dict.")

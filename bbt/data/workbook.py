@@ -1,5 +1,6 @@
 """Excel workbooks. A cell becomes the text that a CSV file of its sheet would hold."""
 
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,9 @@ from typing import Any
 
 from bbt.data.grid import HEAD_LINES, Line, check_size, filled, header_width
 from bbt.errors import InputError
+
+# Such as 000, 0.0 or 0%.
+_PLAIN_FORMAT = re.compile(r"(0+)(\.0+)?(%)?")
 
 
 def read(path: Path, wanted: Sequence[str]) -> list[Line]:
@@ -78,8 +82,14 @@ def _text(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        digits = len(cell.number_format) if set(cell.number_format) == {"0"} else 0
-        return f"{value:.15g}".zfill(digits)
+        if not (shape := _PLAIN_FORMAT.fullmatch(cell.number_format)):
+            return f"{value:.15g}"
+        digits, decimals, percent = shape.groups("")
+        return (
+            f"{value * 100 ** len(percent):0{len(digits + decimals)}.{len(decimals[1:])}f}{percent}"
+        )
+    if isinstance(value, str):
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
     if isinstance(value, datetime) and value.time() == time():
         value = value.date()
     return "" if value is None else str(value)

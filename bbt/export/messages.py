@@ -11,7 +11,8 @@ from bbt.service.protocol import Facts, ScoreRequest
 from bbt.storage import FORMAT_VERSION
 
 _HOLD_TEXT = ("messages", "prompt", "suffix", "input")
-_MARK = re.compile("\uf8f0(\\d+)\uf8f1")
+# Half a character, which no saved prompt can hold.
+_MARK = re.compile("\ud800(\\d+)\ud800")
 _FILLING = (
     "In the request's {}, a column's name in braces stands for the row's text, without the space "
     "around it. Doubled braces are one brace."
@@ -32,7 +33,7 @@ _TEXT = (
 
 def messages_document(prompt: Prompt, target: Target, facts: Facts) -> dict[str, Any]:
     columns = prompt.columns
-    marked = {name: f"\uf8f0{i}\uf8f1" for i, name in enumerate(columns)}
+    marked = {name: f"\ud800{i}\ud800" for i, name in enumerate(columns)}
     (request,) = requests_for(prompt, [marked], facts)
 
     def with_gaps(value: Any) -> Any:

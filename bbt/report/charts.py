@@ -18,7 +18,7 @@ class Axis:
     @classmethod
     def over(cls, values: Sequence[float], start: float, end: float) -> "Axis":
         low, high = min(values), max(values)
-        rough = (high - low or abs(high) / 10 or 1) / _TICKS
+        rough = (round(high - low, 9) or abs(high) / 10 or 1) / _TICKS
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * size for size in (1, 2, 2.5, 5, 10) if power * size >= rough)
         first, last = math.floor(round(low / step, 9)), math.ceil(round(high / step, 9))

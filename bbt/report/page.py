@@ -1,7 +1,6 @@
 """`report.html`: one file, with no script and nothing to fetch."""
 
 import os
-import shlex
 from itertools import accumulate
 from pathlib import Path
 
@@ -51,7 +50,6 @@ def write_page(folder: Path, result: Result, evidence: Evidence) -> Path:
         Axis=charts.Axis,
         # Only the folder's name, since the page may be passed on.
         name=folder.resolve().name,
-        run=shlex.quote(folder.resolve().name),
         steps=_steps(result),
         labels=[*map(cell_text, result.labels)] * (len(result.labels) <= _MATRIX_LABELS),
         cells={(right, given): rows for right, given, rows in evidence.confusion},
@@ -62,14 +60,14 @@ def write_page(folder: Path, result: Result, evidence: Evidence) -> Path:
 
 
 def _steps(result: Result) -> list[tuple[str, int, float]]:
-    """For the start and each stage that was scored: its mark, the tokens so far, and the score."""
+    """The mark, the tokens so far and the score: at the start, and after each paid stage."""
     costs = accumulate(
         stage.usage.input_tokens + stage.usage.output_tokens for stage in result.stages
     )
     steps = [
         (str(number), tokens, stage.score)
         for number, (stage, tokens) in enumerate(zip(result.stages, costs, strict=True), 1)
-        if stage.score is not None
+        if stage.score is not None and stage.usage.queries
     ]
     start = result.stages[0].start_score if result.stages else None
     return steps if start is None else [("0", 0, start), *steps]

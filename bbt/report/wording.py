@@ -26,7 +26,9 @@ def findings(result: "Result") -> list[str]:
         lines.append(
             f"The gain is {gain.estimate:+.3f} (95% interval {gain.low:+.3f} to {gain.high:+.3f})."
         )
-        if result.verdict == "unclear":
+        if result.verdict == "unclear" and (gain.detectable or 0) >= 1:
+            lines.append("These rows are too few to show any gain.")
+        elif result.verdict == "unclear":
             lines.append(f"These rows could only show a gain above {gain.detectable:.3f}.")
         if result.verdict == "worse":
             lines.append("The baseline is kept.")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,9 +18,10 @@ from bbt.text import fold
 log = logging.getLogger(__name__)
 
 _CODE = re.compile(r"[\w.:/#@+-]+( \d\d?:\d\d\S*)?", re.ASCII)
-_HAS_DIGIT = re.compile(r"\d")
+# With a digit, and no plain decimal such as an amount.
+_NUMBERED = re.compile(r"\A(?!-?\d+\.\d+\Z).*\d")
 _ID_NAME = re.compile(r"(?i:(\A|[\W_])(id|idx|index|[gu]uid)\Z|\Aunnamed: )|[a-z]I[Dd]\Z")
-_ROWS_A_VALUE, _LONGEST_CATEGORY = 4, 30
+_ROWS_A_VALUE, _LONGEST_CATEGORY, _NEARLY_ALL = 4, 30, 0.97
 # By its cells alone, a worked solution cannot be told from a passage that holds the answer.
 _WORKING = {"rationale", "explanation", "reasoning", "solution"}
 
@@ -65,21 +67,25 @@ def _shown_columns(
 
 
 def _unfit(name: str, cells: list[str], answers: list[str], *, text: bool) -> str:
-    if not any(cells):
+    if not (pairs := [pair for pair in zip(cells, answers, strict=True) if pair[0]]):
         return "is empty"
-    distinct, codes = len(set(cells)), all(_CODE.fullmatch(cell) for cell in cells if cell)
+    values, most = {cell for cell, _ in pairs}, _NEARLY_ALL * len(pairs)
+    short = max(map(len, values)) <= _LONGEST_CATEGORY
+    codes = all(map(_CODE.fullmatch, values))
     # A sum's terms look like ids too, so for free text only the name tells.
-    unique = not text and distinct == len(cells) and all(map(_HAS_DIGIT.search, cells))
-    if codes and (unique or _ID_NAME.search(name)):
+    unique = not text and codes and len(values) >= most and all(map(_NUMBERED.search, values))
+    if unique or (_ID_NAME.search(name) and (short or codes)):
         return "looks like an id"
     if text:
-        given = name.casefold() in _WORKING or [*map(fold, cells)] == answers
-        return "gives the answer away" * given
+        copies = sum(fold(cell) == answer for cell, answer in pairs)
+        return "gives the answer away" * (name.casefold() in _WORKING or copies >= most)
     # Such as a rating beside a sentiment, or a finer category. Longer cells are the input itself.
-    few = distinct == len(set(answers)) or (
-        distinct <= len(cells) / _ROWS_A_VALUE and max(map(len, cells)) <= _LONGEST_CATEGORY
-    )
-    return "gives the label away" * (few and distinct == len({*zip(cells, answers, strict=True)}))
+    few = len(values) == len(set(answers)) or (short and len(values) <= len(pairs) / _ROWS_A_VALUE)
+    commonest = {cell: rows for (cell, _), rows in reversed(Counter(pairs).most_common())}
+    telling = sum(commonest.values())
+    # Where one class has nearly all rows, so has every value of any column.
+    left = len(pairs) - max(Counter(answer for _, answer in pairs).values())
+    return "gives the label away" * (few and len(pairs) - telling < (1 - _NEARLY_ALL) * 2 * left)
 
 
 def _plain_template(columns: Sequence[str], *, text: bool) -> Template:

@@ -37,9 +37,12 @@ def export_prompt(
     answerer, origin = load_prompt(Path(run))
     if cause := misfit(format, features := features_of(answerer)):
         others = [name for name in HOLDS if not misfit(name, features)]
+        mend = f"optimize again with --export-as {format}"
+        if format == "peft" and not features:
+            mend = f"{mend} and more queries. If the verdict was worse, this is the baseline"
         raise InputError(
             f"The {format} format cannot hold this prompt: {cause}. Export it as "
-            f"{' or '.join(others)}, or optimize again with --export-as {format}."
+            f"{' or '.join(others)}, or {mend}."
         )
     backend = _exported_backend(origin.model, model, format)
     files = _files(answerer, backend, format, Path(out))

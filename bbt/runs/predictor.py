@@ -189,7 +189,7 @@ class Predictor:
         if resume and isinstance(rows, str | os.PathLike):
             file, facts = Path(rows).resolve(), self._model.backend.facts
             asked = prompt_digest(self.prompt, self.origin), facts.name, facts.endpoint
-            name = digest(str(file), file.stat().st_size, asked)
+            name = digest(str(file), asked)
         with pending_journal(name) if name else nullcontext() as journal:
             yield Ledger(caps, journal)
 
@@ -231,6 +231,7 @@ class Predictor:
         """A gateway for each part of the rows. `counts` has the rows of each kind in `_NOTICES`."""
         first, each = self.prompt.members[0], sum(member.queries for member in self.prompt.members)
         done = before = size = 0
+        served: set[str] = set()
 
         def on_queries(asked: int) -> None:
             if on_rows:
@@ -245,6 +246,9 @@ class Predictor:
             if gateway.cut:
                 counts["cut"] += sum(text.row in gateway.cut for text in first.render(inputs))
             self._model.compare(gateway.served)
+            served.update(model for model, _ in gateway.served)
+        if len(served) > 1:
+            log.warning("These answers come from several models: %s.", ", ".join(sorted(served)))
         for kind, notice in _NOTICES.items():
             if counts[kind]:
                 log.warning(notice, counts[kind], total)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from secrets import token_hex
 from typing import IO
 
 from bbt.data.cells import cell_text
@@ -26,7 +27,7 @@ def write_predictions(
         raise InputError(f"--out {out} must end in .csv, .tsv or .jsonl.")
     if out.exists():
         raise InputError(f"--out {out} exists already. Name a new file, or delete that one.")
-    draft = out.with_name(f"{out.name}.part")
+    draft = out.with_name(f"{out.name}.{token_hex(4)}.part")
     try:
         # Excel reads a CSV file as UTF-8 only if it has a byte-order mark.
         encoding = "utf-8-sig" if delimiter == "," else "utf-8"

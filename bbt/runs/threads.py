@@ -1,18 +1,16 @@
 """Runs blocking work for the async API, and stops it when its task is cancelled."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import TypeVar
+
+from bbt.service.throttle import CANCELLATION, Cancellation, Stopped
 
 T = TypeVar("T")
 # asyncio's own pool has a few threads for each core, and these mostly wait for a service.
 _POOL = ThreadPoolExecutor(256, "bbt")
-
-
-class _Cancelled(BaseException):
-    pass
 
 
 async def in_thread(work: Callable[[Callable[..., None]], T], *, wait: bool = False) -> T:
@@ -20,13 +18,14 @@ async def in_thread(work: Callable[[Callable[..., None]], T], *, wait: bool = Fa
 
     With `wait`, cancelling returns only when it has ended.
     """
-    cancelled = threading.Event()
+    cancelled = Cancellation()
 
     def check(*_: object) -> None:
-        if cancelled.is_set():
-            raise _Cancelled
+        if cancelled.is_set:
+            raise Stopped
 
-    running = _POOL.submit(work, check)
+    (context := copy_context()).run(CANCELLATION.set, cancelled)
+    running = _POOL.submit(context.run, work, check)
     try:
         return await asyncio.wrap_future(running)
     except asyncio.CancelledError:

@@ -59,10 +59,12 @@ def compare(
         chance = _permutation_bound(metric, old.mean(0), new.mean(0), changes / rows, error)
     half_width = max(chance, unseen)
     estimate = float(gain if metric.higher_is_better else -gain) + 0.0
+    # No two rates differ by more than one, nor two correlations by more than two.
+    widest = 1 + metric.weighs_classes if metric.of_labels else math.inf
     return Difference(
         estimate=estimate,
-        low=estimate - half_width,
-        high=estimate + half_width,
+        low=max(-widest, estimate - half_width),
+        high=min(widest, estimate + half_width),
         detectable=max(half_width, too_few),
     )
 

@@ -23,7 +23,7 @@ from bbt.service.remote import (
     Transient,
     is_other,
 )
-from bbt.service.throttle import Stopped, Throttle
+from bbt.service.throttle import CANCELLATION, Stopped, Throttle
 from bbt.storage import digest
 
 T = TypeVar("T")
@@ -52,6 +52,8 @@ class Dispatcher:
     ) -> list[T]:
         """The jobs' results, in order. The first error stops them all."""
         stop = threading.Event()
+        if cancellation := CANCELLATION.get():
+            cancellation.watch(stop)
 
         def ask(call: Call) -> Reply:
             return self._ask(call, stop)
@@ -74,6 +76,7 @@ class Dispatcher:
                         index, job = waiting.pop()
                     results[index] = job(ask)
                     endings.put(None)
+                raise Stopped
             except BaseException as error:
                 endings.put(error)
                 stop.set()

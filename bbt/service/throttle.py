@@ -5,6 +5,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from weakref import WeakSet
 
 from bbt.service.budget import Usage
 from bbt.service.remote import Transient
@@ -23,6 +25,29 @@ _SLOWEST_TOKENS_A_SECOND = 20
 
 class Stopped(Exception):
     """The work that a call belonged to has ended, so the call is not sent."""
+
+
+class Cancellation:
+    """Lets another thread end the calls of some work, also while they wait to be tried again."""
+
+    def __init__(self) -> None:
+        self.is_set, self._lock = False, threading.Lock()
+        self._stops: WeakSet[threading.Event] = WeakSet()
+
+    def set(self) -> None:
+        with self._lock:
+            self.is_set = True
+            for stop in self._stops:
+                stop.set()
+
+    def watch(self, stop: threading.Event) -> None:
+        with self._lock:
+            self._stops.add(stop)
+            if self.is_set:
+                stop.set()
+
+
+CANCELLATION: ContextVar[Cancellation | None] = ContextVar("cancellation", default=None)
 
 
 class Throttle:

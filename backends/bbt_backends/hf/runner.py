@@ -26,10 +26,9 @@ class LocalRunner:
     """It runs in float32, on a GPU if there is one."""
 
     def __init__(self, name: str, revision: str | None, loader: str) -> None:
-        model = getattr(transformers, loader).from_pretrained(
-            name, revision=revision, dtype="float32"
-        )
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
+        source = {"revision": revision, "trust_remote_code": False}
+        model = getattr(transformers, loader).from_pretrained(name, dtype="float32", **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
         self._model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
         self._encoder, self._lock = make_encoder(model, tokenizer), threading.RLock()
 

@@ -11,11 +11,11 @@ import httpx2
 from bbt.service.budget import Usage
 from bbt.service.remote import Failure, Rejected, Reply, Transient
 from bbt_backends.hosted.connection import Connection
+from bbt_backends.hosted.replies import is_filtered
 
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance|billing_not_active|(usage|spend)_limit_(exceeded|reached)"
 )
-_FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged")
 # llama-server's slots share one cache, and all of them fail when it is full.
 _CACHE_FULL = "context size has been exceeded"
 _TOO_LONG = re.compile(
@@ -45,7 +45,7 @@ def read_response(response: httpx2.Response, connection: Connection) -> dict[str
     wait = _wait(response.headers, status)
     if _NO_CREDIT.search(words) or (status == 402 and wait is None):
         raise Failure(f"{message} The account is out of credit or over its spending limit.")
-    if status in (200, 400, 403) and _FILTERED.search(words):
+    if is_filtered(status, words):
         return Reply(problem="refused")
     if status == 500 and _CACHE_FULL in words:
         raise Transient(message, "busy")

@@ -1,6 +1,7 @@
 """The reply shapes of OpenAI-compatible services, brought to one form."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
@@ -8,6 +9,7 @@ from typing import Any, TypedDict
 _UNSCORED = -9000.0
 # Products of a few probabilities must not underflow to zero.
 _LEAST_LOGPROB = -60.0
+_CONTENT_FILTER = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged")
 # One position: the token written, and every scored candidate there, which includes that token.
 Step = tuple[str, list[tuple[str, float]]]
 
@@ -19,6 +21,10 @@ class Completion(TypedDict):
     thought: bool
     legacy: bool  # its log-probabilities came in the shape of the completions route
     cache_writes: bool  # its usage counts them
+
+
+def is_filtered(status: int, error: str) -> bool:
+    return status in (200, 400, 403) and bool(_CONTENT_FILTER.search(error.lower()))
 
 
 def parse_completion(body: dict[str, Any]) -> Completion | None:

@@ -8,7 +8,7 @@ from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.template import Rendered
 from bbt_backends.hosted.form import Form
 from bbt_backends.hosted.reading import answer_scores, echo_scores, first_list
-from bbt_backends.hosted.replies import parse_completion, parse_decision, parse_echo
+from bbt_backends.hosted.replies import is_filtered, parse_completion, parse_decision, parse_echo
 
 Scored = tuple[list[float], list[tuple[str, float]]]
 _PLAIN_QUESTION = "Choose the label that fits the input."
@@ -22,19 +22,25 @@ class Service:
     def __init__(self, name: str) -> None:
         import openai
 
-        self._name, self._client = name, openai.OpenAI()
+        self._name, self._client, self._error = name, openai.OpenAI(), openai.APIStatusError
 
     def _post(self, route: str, body: dict[str, Any]) -> Any:
-        return json.loads(self._client.post(f"/{route}", body=body, cast_to=str))
+        """None if a content filter stops the row."""
+        try:
+            return json.loads(self._client.post(f"/{route}", body=body, cast_to=str))
+        except self._error as error:
+            if is_filtered(error.status_code, error.response.text):
+                return None
+            raise
 
 
 class OpenAIRunner(Service):
     def score(self, asking: dict[str, Any], text: Rendered) -> Scored | None:
         form, answers = Form(**asking["form"]), tuple(asking["answers"])
         reply = self._post(form.route, body := form.body(text))
-        if form.echoed:
+        if reply and form.echoed:
             return echo_scores(parse_echo(reply, body["prompt"])), []
-        if not (completion := parse_completion(reply)):
+        if not (completion := reply and parse_completion(reply)):
             return None
         written = completion["text"].removeprefix(form.begun(text))
         steps = completion["steps"] if "logprobs" in body else []
@@ -42,7 +48,8 @@ class OpenAIRunner(Service):
 
     def write(self, asking: dict[str, Any], text: Rendered) -> tuple[str, bool] | None:
         form = Form(**asking["form"])
-        if not (completion := parse_completion(self._post(form.route, form.body(text)))):
+        reply = self._post(form.route, form.body(text))
+        if not (completion := reply and parse_completion(reply)):
             return None
         written = completion["text"].removeprefix(form.begun(text))
         return written, has_ended(written, completion["cut_off"], asking["stops"])
@@ -51,7 +58,7 @@ class OpenAIRunner(Service):
 class DecisionsRunner(Service):
     def score(self, asking: dict[str, Any], text: Rendered) -> Scored | None:
         reply = self._post("decisions", decision_body(self._name, text, asking["answers"]))
-        chances = parse_decision(reply, asking["answers"])
+        chances = reply and parse_decision(reply, asking["answers"])
         return (decision_scores(chances), []) if chances else None
 
 

@@ -20,7 +20,10 @@ _ECHOED = "Each prompt ends in one word. Its probability is that of its tokens i
 
 
 class OpenAITarget(Target):
-    needs = "the openai package, with OPENAI_API_KEY and, for another service, OPENAI_BASE_URL"
+    needs = (
+        "the openai package,\nwith OPENAI_API_KEY and, for another service, OPENAI_BASE_URL.\n"
+        "A row that is too long for the model raises that package's error"
+    )
 
     def __init__(self, name: str, dialect: Dialect) -> None:
         self.name, self._dialect = name, dialect

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from bbt.errors import InputError
 from bbt.extras import require
 from bbt.runs.options import read_options
 from bbt_backends.server.settings import Settings
