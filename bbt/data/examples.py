@@ -130,7 +130,7 @@ def _check_swallowed(table: Table, rows: Sequence[dict[str, str]], labels: Conta
         ends = (fold(end) for cell in row.values() for end in _LAST_CELL.findall(cell))
         if any(end in labels for end in ends):
             log.warning(
-                '%s, has a cell whose lines end in labels. If they are rows of their own, a stray '
+                "%s, has a cell whose lines end in labels. If they are rows of their own, a stray "
                 "quote has joined them.",
                 table.where(i),
             )

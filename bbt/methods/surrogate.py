@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from bbt.arrays import Floats
-from bbt.methods.aims import Aim
+from bbt.methods.aim import Aim
 
 # Of a candidate's change in scores, the share of variance that is not linear in z.
 _NOISE = 0.1
@@ -27,16 +27,16 @@ class Objective:
 class LinearScores:
     """Tracks the slope of all scores in z with a Kalman filter.
 
-    All rows and columns were measured at the same points, so they share one covariance.
+    All rows and labels were measured at the same points, so they share one covariance.
     """
 
-    def __init__(self, dimension: int, rows: int, columns: int) -> None:
-        self._shape = rows, columns
-        self._slopes = np.zeros((dimension, rows * columns))
+    def __init__(self, dimension: int, rows: int, labels: int) -> None:
+        self._shape = rows, labels
+        self._slopes = np.zeros((dimension, rows * labels))
         self._covariance = np.eye(dimension)
 
     def observe(self, steps: Floats, changes: Floats) -> None:
-        """Steps in z, (n, dimension), changed the scores by (n, rows, columns)."""
+        """Steps in z, (n, dimension), changed the scores by (n, rows, labels)."""
         spread = self._covariance @ steps.T
         noise = _NOISE * np.diag((steps**2).sum(axis=1) + 1e-12)
         gain = np.linalg.solve(steps @ spread + noise, spread.T).T

@@ -1,13 +1,9 @@
-"""What a soft search measures: the labels' scores, or the likelihood of free-text answers."""
+"""What a soft search for labels measures. Scores are (..., training rows, labels)."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
-
-import numpy as np
 
 from bbt.arrays import Floats
-from bbt.data.examples import Examples
 from bbt.methods.base import Search
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Population
@@ -16,27 +12,8 @@ from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
 from bbt.scoring.trial import LabelTrial, Trial
 
 
-class Aim(Protocol):
-    """Scores are (..., training rows, columns)."""
-
-    def scores(self, soft: Population) -> Floats: ...
-
-    def start(self) -> Floats:
-        """The scores of the prompt as it came."""
-
-    def prepared(self, scores: Floats) -> Floats:
-        """Without what a fit can mend afterwards. It is linear, so it also takes differences."""
-
-    def loss(self, prepared: Floats) -> Floats: ...
-
-    def gradient(self, prepared: Floats) -> Floats: ...
-
-    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
-        """The selection loss and trial of one member, which had these training scores."""
-
-
 @dataclass(frozen=True)
-class LabelAim:
+class Aim:
     """Cross-entropy of scores that are softened by `sharpness`. If it `calibrates`, no query is
     spent on learning a bias.
     """
@@ -53,6 +30,7 @@ class LabelAim:
         return self.search.evaluator.scores(self.prompt, self.search.train.rows)
 
     def prepared(self, scores: Floats) -> Floats:
+        """Without what a fit can mend afterwards. It is linear, so it also takes differences."""
         return centre(scores) if self.calibrates else scores
 
     def loss(self, prepared: Floats) -> Floats:
@@ -63,6 +41,7 @@ class LabelAim:
         return self.sharpness * cross_entropy_gradient(self._logits(prepared), targets)
 
     def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
+        """The selection loss and trial of one member, which had these training scores."""
         train, selection = self.search.train, self.search.selection
         found = self.search.evaluator.population(self.prompt, soft, selection.rows)[0]
         prompt, logits = replace(self.prompt, soft=soft.member(0)), found
@@ -80,41 +59,3 @@ class LabelAim:
 
     def _logits(self, prepared: Floats) -> Floats:
         return self.sharpness * prepared + self._prior * self.calibrates
-
-
-@dataclass(frozen=True)
-class TextAim:
-    """The negative log-likelihood of the right answers, for each word."""
-
-    prompt: Prompt
-    search: Search
-
-    def scores(self, soft: Population) -> Floats:
-        return self._likelihoods(soft, self.search.train)
-
-    def start(self) -> Floats:
-        assert self.prompt.soft
-        scores: Floats = self.scores(Population(self.prompt.soft))[0]
-        return scores
-
-    def prepared(self, scores: Floats) -> Floats:
-        return scores
-
-    def loss(self, prepared: Floats) -> Floats:
-        loss: Floats = -prepared.mean(axis=(-2, -1))
-        return loss
-
-    def gradient(self, prepared: Floats) -> Floats:
-        return np.full(prepared.shape, -1 / prepared.size)
-
-    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
-        likelihood = self.search.board.likelihood
-        assert likelihood
-        rows, prompt = self.search.selection, replace(self.prompt, soft=soft.member(0))
-        marks = likelihood.marks(self._likelihoods(soft, rows).ravel())
-        trial = likelihood.trial(prompt, rows, marks)
-        return trial.loss, trial
-
-    def _likelihoods(self, soft: Population, rows: Examples) -> Floats:
-        assert self.search.board.likelihood
-        return self.search.board.likelihood.population(self.prompt, soft, rows)
