@@ -96,6 +96,7 @@ def run_peer(name: str, folder: Path, python: Path, urls: list[str]) -> Figures:
     folder.mkdir(exist_ok=True)
     # For bbt's readers of replies, which need only NumPy.
     environment = os.environ | {"PYTHONPATH": str(Path(bbt.__file__).parents[1])}
+    environment["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or DSPy fetches a price list
 
     def step(step: str) -> Figures:
         if not (record := folder / f"{step}.json").exists():

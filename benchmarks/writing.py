@@ -29,7 +29,7 @@ _TRIED_ROWS = 32
 
 
 def soft(args: argparse.Namespace) -> str:
-    model, task = args.model or "hf:google/flan-t5-small", args.data / "e2e"
+    model, task = args.model or "hf:HuggingFaceTB/SmolLM2-135M-Instruct", args.data / "e2e"
     result = bbt.optimize(
         task / "train.jsonl",
         model=model,
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/writing"))
     parser.add_argument("--model")
     parser.add_argument("--rows", type=int, help="of the test file")
-    parser.add_argument("--max-queries", type=int, default=5000)
+    parser.add_argument("--max-queries", type=int, default=4000)
     args = parser.parse_args()
     print((soft if args.part == "soft" else reason)(args))
 

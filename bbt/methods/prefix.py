@@ -17,13 +17,11 @@ from bbt.prompts.soft import Population
 from bbt.scoring.trial import Trial
 from bbt.service.protocol import Capability
 
-# Two are the fewest whose agreement can be measured.
 _ROWS_A_STEP = 2
 _STEPS_A_CHECK, _SELECTION_ROWS, _MOST_ROWS = 12, 32, 2000
 _TRIAL_CHECKS, _WORTHWHILE_CHECKS = 2, 4
-_LEAST_SHARE = 0.1
-# The weight of one step in the running estimates.
-_RECENT = 0.1
+# As a share of the longest step, and its factor from one step to the next.
+_FIRST_LENGTH, _GROWTH = 0.25, 1.15
 
 
 class Prefix(SoftSettings):
@@ -66,7 +64,7 @@ class Prefix(SoftSettings):
         for step in count(1):
             batch = search.train.take([next(order) for _ in range(_ROWS_A_STEP)])
             soft = Population(start, subspace, descent.ask())
-            descent.tell(likelihood.population(prompt, soft, batch)[..., 0], f"mean/{step}")
+            descent.tell(likelihood.population(prompt, soft, batch).mean(axis=(1, 2)), f"step/{step}")
             last = search.queries_left < self._step_queries + 2 * len(rows)
             if last or not step % _STEPS_A_CHECK:
                 trials.append(check())
@@ -78,40 +76,32 @@ class Prefix(SoftSettings):
 
     @property
     def _step_queries(self) -> int:
-        return (1 + self.population) * _ROWS_A_STEP
+        return (2 + self.population) * _ROWS_A_STEP
 
 
 class _Descent:
-    """An evolution strategy whose step is Newton's, with all that it needs measured on the way.
+    """An evolution strategy. It moves along the population's moves, weighted by their gains.
 
-    A random move of size sigma loses `curvature` on average. Of the differences between members,
-    the share `shared / spread` holds for other rows too. With members z + sigma * e_i whose scores
-    differ from their mean by d_i, the best step is sigma * share * sum(d_i e_i) / (2 curvature).
+    The last step is tried again on the new rows, forwards and back. That shows whether it fell
+    short or went too far, and sets the next one's length.
     """
 
     def __init__(self, settings: SoftSettings, search: Search, rng: np.random.Generator) -> None:
         self._settings, self._search, self._rng = settings, search, rng
         self.mean: Floats = np.zeros(settings.dimension)
-        self._moves = np.empty(0)
-        self._estimates, self._weight = np.zeros(3), 0.0
+        self._step, self._moves = self.mean, np.empty(0)
+        self._length = _FIRST_LENGTH * settings.step
 
     def ask(self) -> Floats:
-        """The mean, then the population."""
-        settings = self._settings
-        self._moves = settings.sigma * self._rng.standard_normal(
-            (settings.population, settings.dimension)
-        )
-        return np.vstack([self.mean, self.mean + self._moves])
+        shape = self._settings.population, self._settings.dimension
+        self._moves = self._settings.sigma * self._rng.standard_normal(shape)
+        return self.mean + np.vstack([self._step, -self._step, self._moves])
 
     def tell(self, scores: Floats, name: str) -> None:
-        """`scores` are (1 + members, rows)."""
-        deviations = scores[1:] - scores[1:].mean(axis=0)
-        gains = deviations.mean(axis=1)
-        seen = [(scores[0] - scores[1:]).mean(), deviations.prod(axis=1).mean(), (gains**2).mean()]
-        self._estimates += _RECENT * (np.array(seen) - self._estimates)
-        self._weight += _RECENT * (1 - self._weight)
-        curvature, shared, spread = self._estimates / self._weight
-        step = np.clip(shared / (spread or 1), _LEAST_SHARE, 1) * gains @ self._moves
-        # The floor keeps a step within reach where no curvature shows.
-        step /= max(2 * curvature, np.sqrt((step**2).mean()) / self._settings.step, 1e-12)
-        self.mean = self._search.checkpoint(name, self.mean + step)
+        """`scores` are those of `ask`'s points."""
+        onward, back, *members = scores
+        self._length = min(self._settings.step, self._length * _GROWTH ** np.sign(onward - back))
+        direction = (members - np.mean(members)) @ self._moves
+        step = self._length * direction / (np.sqrt((direction**2).mean()) or 1)
+        self._step = self._search.checkpoint(name, step)
+        self.mean = self.mean + self._step

@@ -130,7 +130,7 @@ class Reason(Racing):
         return next((entrant for entrant in race.standings if entrant.prompt.reasoning), None)
 
     def _worked(self, prompt: Prompt, search: Search, queries: int) -> Prompt | None:
-        """Shows thoughts that led the model to right answers (Zelikman et al. 2022)."""
+        """Shows thoughts that led the model to right answers."""
         examiner = search.board.examiner
         # From the end, since a race begins with the first rows.
         rows = search.train.take(range(len(search.train) - 1, -1, -1))
