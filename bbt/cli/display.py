@@ -111,7 +111,7 @@ def describe_plan(plan: "Preview") -> str:
         seen = _SEEN[service.role]
         lines.append(f"Data      {service.endpoint} ({service.model}) will see {seen}")
     lines.append(
-        "Data      The run folder will quote rows: as demonstrations, in the report, and in replies"
+        "Data      The run folder can keep rows verbatim: in demonstrations, the report and replies"
     )
     bill = spent(plan.usage, estimated=bool(plan.services))
     lines.append(f"At most   {bill}")

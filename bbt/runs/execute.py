@@ -133,10 +133,11 @@ class Execution:
         board: Board,
     ) -> Result:
         manifest, stages, gateway = self._manifest, self._manifest.plan.stages, board.gateway
-        if gateway.cut:
-            log.warning("%d rows were cut to fit the model's context.", len(gateway.cut))
-        if gateway.refused:
-            log.warning("The service refused %d rows, which were left out.", len(gateway.refused))
+        cut, refused = self._count(gateway.cut), self._count(gateway.refused)
+        if cut:
+            log.warning("%d rows were cut to fit the model's context.", cut)
+        if refused:
+            log.warning("The service refused %d rows, which were left out.", refused)
         return Result(
             model=manifest.facts.name,
             engine=manifest.facts.engine,
@@ -157,8 +158,8 @@ class Execution:
                 train=max((stage.train_rows for stage in stages), default=0),
                 selection=max((stage.selection_rows for stage in stages), default=0),
                 holdout=judged.rows,
-                cut=len(gateway.cut),
-                refused=len(gateway.refused),
+                cut=cut,
+                refused=refused,
             ),
             prediction=self._per_row(kept, gateway),
             baseline_prediction=self._per_row(self._task.baseline, gateway),
@@ -166,6 +167,11 @@ class Execution:
             usage=Bill.of(gateway.ledger.spent, manifest.caps),
             seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
+
+    def _count(self, noted: set[tuple[str, ...]]) -> int:
+        """The user's rows among these. A model that also proposes gets other texts too."""
+        rows = self._task.examples.rows if noted else ()
+        return len(noted & {text.row for text in self._task.baseline.render(rows)})
 
     def _per_row(self, answerer: Answerer, gateway: Gateway) -> PerRow:
         caps = self._manifest.caps
