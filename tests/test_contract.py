@@ -72,7 +72,7 @@ def asking(rows, answers=("bad", "good")):
 
 @pytest.fixture(scope="module")
 def ready(backend):
-    return Models(backend).probed(asking(ROWS[:3]), Ledger(Caps()), Throttle()).model
+    return Models(backend).probed({"model": asking(ROWS[:3])}, Ledger(Caps()), Throttle()).model
 
 
 def score(backend, request):
@@ -123,7 +123,7 @@ def test_it_writes_within_the_limit_and_by_the_seed_or_says_that_it_cannot(ready
     text = Template("{text}\nInstruction: ").fill({"text": "Write an instruction."})
     request = GenerateRequest((text,), 6, temperature=0.9, seed=3)
     gateway = open_gateway(ready)
-    if Capability.GENERATION not in ready.facts.capabilities:
+    if {Capability.GENERATION, Capability.MASK_FILLING}.isdisjoint(ready.facts.capabilities):
         with pytest.raises(bbt.InputError, match="cannot"):
             gateway.generate(request)
         return

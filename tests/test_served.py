@@ -38,7 +38,9 @@ BODY = {
 def client(url, **options):
     backend = bbt.open_backend("bbt:tiny", base_url=url, **options)
     return (
-        Models(backend).probed(ScoreRequest(render(TEXTS), WORDS), Ledger(Caps()), Throttle()).model
+        Models(backend)
+        .probed({"model": ScoreRequest(render(TEXTS), WORDS)}, Ledger(Caps()), Throttle())
+        .model
     )
 
 

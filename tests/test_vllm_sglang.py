@@ -28,7 +28,7 @@ REQUEST = ScoreRequest(TEXTS, ("bad", "very good", "very bad"))
 
 def probed(scheme, name, url):
     backend = bbt.open_backend(f"{scheme}:{name}", base_url=url)
-    return Models(backend).probed(REQUEST, Ledger(Caps()), Throttle()).model
+    return Models(backend).probed({"model": REQUEST}, Ledger(Caps()), Throttle()).model
 
 
 @pytest.fixture(scope="module")

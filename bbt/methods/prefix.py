@@ -64,7 +64,9 @@ class Prefix(SoftSettings):
         for step in count(1):
             batch = search.train.take([next(order) for _ in range(_ROWS_A_STEP)])
             soft = Population(start, subspace, descent.ask())
-            descent.tell(likelihood.population(prompt, soft, batch).mean(axis=(1, 2)), f"step/{step}")
+            descent.tell(
+                likelihood.population(prompt, soft, batch).mean(axis=(1, 2)), f"step/{step}"
+            )
             last = search.queries_left < self._step_queries + 2 * len(rows)
             if last or not step % _STEPS_A_CHECK:
                 trials.append(check())
