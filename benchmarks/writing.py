@@ -21,7 +21,6 @@ from bbt.prompts.reasoning import Reasoning
 from bbt.runs.options import Access
 from bbt.scoring.text_metrics import final_number
 from measuring import Figures, lead, read_rows, stored, table
-from servers import CHAT_MODEL
 
 TEST_ROWS = {"soft": 200, "reason": 50}
 # Training rows in which worked examples are looked for.
@@ -29,7 +28,7 @@ _TRIED_ROWS = 32
 
 
 def soft(args: argparse.Namespace) -> str:
-    model, task = args.model or "hf:HuggingFaceTB/SmolLM2-135M-Instruct", args.data / "e2e"
+    model, task = args.model, args.data / "e2e"
     result = bbt.optimize(
         task / "train.jsonl",
         model=model,
@@ -50,7 +49,7 @@ def soft(args: argparse.Namespace) -> str:
 
 def reason(args: argparse.Namespace) -> str:
     """Each way by itself, since the method would return only the one that wins its race."""
-    model, task = bbt.open_backend(args.model or f"hf:{CHAT_MODEL}"), args.data / "gsm8k"
+    model, task = bbt.open_backend(args.model), args.data / "gsm8k"
     train = read_rows(task / "train.jsonl")
     test = read_rows(task / "test.jsonl")[: args.rows or TEST_ROWS["reason"]]
     options = {"method": "none", "metric": "number_match", "holdout": 0}
@@ -101,7 +100,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=["soft", "reason"])
     parser.add_argument("--out", type=Path, default=Path("runs/writing"))
-    parser.add_argument("--model")
+    parser.add_argument("--model", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, help="of the test file")
     parser.add_argument("--max-queries", type=int, default=4000)
     args = parser.parse_args()
