@@ -44,7 +44,7 @@ _ROWS_AT_ONCE = 256
 _NOTICES = {
     "cut": "%d of %d rows were cut to fit the model's context.",
     "refused": "The service refused %d of %d rows.",
-    "unread": "For %d of %d rows, the reply showed no whole answer. A label is then a guess.",
+    "unread": "For %d of %d rows, the reply showed no whole answer. Their lines have a `problem`.",
 }
 
 
