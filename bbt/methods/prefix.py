@@ -91,7 +91,8 @@ class _Descent:
     def __init__(self, settings: SoftSettings, search: Search, rng: np.random.Generator) -> None:
         self._settings, self._search, self._rng = settings, search, rng
         self.mean: Floats = np.zeros(settings.dimension)
-        self._step, self._moves = self.mean, np.empty(0)
+        self._step: Floats = np.zeros(settings.dimension)
+        self._moves = np.empty(0)
         self._length = _FIRST_LENGTH * settings.step
 
     def ask(self) -> Floats:
