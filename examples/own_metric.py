@@ -23,7 +23,7 @@ async def main():
         model="hf:HuggingFaceTB/SmolLM2-135M",
         out="runs/dates",
         method="demos",
-        settings={"demos": {"count": 2}},
+        settings={"demos": {"count": 4}},
         metric=same_day,
         max_output_tokens=14,
         max_queries=50,

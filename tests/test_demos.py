@@ -9,7 +9,7 @@ import bbt
 from bbt.methods import selection
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.similarity import Index
+from bbt.prompts.similarity import index_of
 from bbt.prompts.template import Template
 from bbt.prompts.verbalizer import Verbalizer
 from fakes import InstructedBackend, make_rows
@@ -57,7 +57,7 @@ def test_a_row_is_never_its_own_demonstration(order):
 def test_each_way_of_choosing_does_what_it_says():
     texts = ["aaaa bbbb", "aaaa bbbb!", "aaaa bbbb?", "cccc dddd", "cccc dddd!", "zq"]
     rows, targets = [{"text": text} for text in texts], np.zeros(6, int)
-    similarity = Index(rows).similarity(rows)
+    similarity = index_of(rows).similarity(rows)
     for choose in (selection.by_overlap, selection.by_diversity):
         assert [texts[i][0] for i in choose(similarity, targets, 2)] == ["a", "c"]
     surprise, classes = np.arange(20.0), np.arange(20) % 2

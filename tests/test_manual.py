@@ -53,7 +53,7 @@ def test_the_readme(clone, serve):
     [
         ("tune", "'label': 'billing'"),
         ("cross_validate", r"prompt 0\.[89]"),
-        ("own_metric", "2031-07-04"),
+        ("own_metric", "'output': '.*2031"),
     ],
 )
 def test_an_example(name, printed, clone):

@@ -85,7 +85,7 @@ class Reason(Racing):
             for n, i in enumerate(order[:count])
         )
         longest = self._thinking(prompt, max((IN_PARTS, *self.triggers), key=len))
-        return replace(longest, soft=prompt.soft, demos=Demos(demos, len(demos)) if demos else None)
+        return replace(longest, demos=Demos(demos, len(demos)) if demos else None)
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         race = open_race(self, search, prompt)
