@@ -133,6 +133,11 @@ def test_a_killed_process_resumes_to_the_same_prompt(bbt, optimize, tmp_path):
     assert resumed["usage"] == whole["usage"]
 
 
+def test_a_prediction_loads_no_scipy():
+    code = "import sys, bbt.runs.predictor; assert 'scipy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_the_core_loads_no_torch():
     code = "import sys, bbt, bbt.cli.app; bbt.optimize, bbt.load; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -29,7 +29,6 @@ from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
 from bbt.scoring.evaluator import answered
 from bbt.scoring.referee import Referee, longest_reply, marking_sample, marking_usage
 from bbt.scoring.requests import requests_for
-from bbt.scoring.text_examiners import open_examiner
 from bbt.service.budget import Caps, Usage
 from bbt.service.gateway import Gateway, measure, open_gateway
 from bbt.service.ledger import Ledger
@@ -118,6 +117,9 @@ class Predictor:
         resume: bool = False,
     ) -> dict[str, Any]:
         """Score rows whose answers are known. The metric and their column default to the run's."""
+        # It brings SciPy, which would double the start-up time of a prediction.
+        from bbt.scoring.text_examiners import open_examiner
+
         # The run's own is only looked up, since a run folder must never make bbt import code.
         named = load_metric(metric) if metric else self.metric
         chosen, examples = find_metric(named, text=self._writes), self._examples(rows, label)
