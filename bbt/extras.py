@@ -23,7 +23,9 @@ def _command(extra: str) -> str:
     source = origin.get("url", "")
     if control := origin.get("vcs_info"):
         revision = control.get("requested_revision")
-        source = f"{control['vcs']}+{source}" + f"@{revision}" * bool(revision)
+        # After a name, pip takes a repository's URL only if it has a host.
+        source = f"{control['vcs']}+{source.replace('file:///', 'file://localhost/')}"
+        source += f"@{revision}" * bool(revision)
     if "dir_info" in origin:
         folder, editable = url2pathname(urlsplit(source).path), origin["dir_info"].get("editable")
         return f"pip install {'-e ' * bool(editable)}{shlex.quote(f'{folder}[{extra}]')}"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import venv
@@ -29,10 +30,10 @@ def test_it_runs_without_torch_and_then_with_the_local_extra(
     venv.create(tmp_path / "env")
     data, program = write("rows.csv", make_rows(90)), tmp_path / "env/bin/bbt"
 
-    def install(name):
+    def install(requirement):
         pip = [sys.executable, "-m", "pip", "--python", program.with_name("python"), "install"]
         options = ["-q", "--no-compile", "-c", ROOT / "constraints.txt"]
-        subprocess.run([*pip, *options, f"{name} @ {location}"], check=True)
+        subprocess.run([*pip, *options, requirement], check=True)
 
     def bbt(*words):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -48,12 +49,12 @@ def test_it_runs_without_torch_and_then_with_the_local_extra(
         assert len(bbt("predict", out, data).stdout.splitlines()) == 90
         assert not bbt("export", out, "--format", "python", "--out", f"{out}.py").returncode
 
-    install("bbt")
+    install(location)
     assert not [*(tmp_path / "env").glob("lib/*/site-packages/torch")]
     main_job("hosted", "--model", "openai:m", "--base-url", serve().url)
-    for words, extra in ((("probe", "--model", "hf:m"), "local"), (("serve", "m"), "serve")):
+    for words, extra in ((("serve", "m"), "serve"), (("probe", "--model", "hf:m"), "local")):
         refused = bbt(*words)
-        assert refused.returncode == 2
-        assert f"pip install 'bbt[{extra}] @ {location}'" in refused.stderr
-    install("bbt[local]")
+        named = re.search(rf"pip install '(bbt\[{extra}\] @ \S+)'", refused.stderr)
+        assert refused.returncode == 2 and named
+    install(named[1])
     main_job("local", "--model", f"hf:{tiny_folder}")
