@@ -72,7 +72,8 @@ def product_peak(dtype: torch.dtype) -> float:
     for rows, inner, outer in size * np.array([(2048, 768, 3072), (2048, 3072, 768)]):
         inputs = torch.randn(1, rows, inner, device=DEVICE).to(dtype)
         for onednn in {False, prefers_onednn(DEVICE, dtype)}:
-            product = Dense(torch.randn(outer, inner, device=DEVICE), None, Focus())
+            weight = torch.randn(outer, inner, device=DEVICE).half().float()
+            product = Dense(weight, None, Focus())
             product.dtype = dtype
             product.settle(onednn=onednn)
             best = min(timed(lambda: product(inputs)) for _ in range(12))  # noqa: B023

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from transformers.activations import GELUActivation, NewGELUActivation, SiLUActi
 from transformers.pytorch_utils import Conv1D
 
 from bbt_backends.hf.kinds import Model
+
+# The gap between float16's smallest numbers. A checkpoint made in 16 bits fits to within it.
+_HALF_STEP = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Dense(nn.Module):
         self._outputs = len(weight)
         self._focus = focus
         self._prepacked = False
+        self._halved: torch.ScriptObject | None = None
 
     def settle(self, *, onednn: bool) -> None:
         """Convert the weights to `dtype` for good. Until now each call converted a copy."""
@@ -75,6 +79,8 @@ class Dense(nn.Module):
         if onednn:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 1024)
             self._prepacked = True
+        elif (halved := _halve(self.weight, self.bias)) is not None:
+            self._halved, self.weight = halved, self.weight.new_empty(0)
 
     def forward(self, inputs: Tensor) -> Tensor:
         positions = self._focus.positions
@@ -93,9 +99,27 @@ class Dense(nn.Module):
                 inputs.contiguous(), self.weight, self.bias, name, [], variant
             )
             return outputs
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        outputs = functional.linear(inputs, self.weight.to(self.dtype), bias)
+        if self._halved is not None:
+            outputs = torch.ops.quantized.linear_dynamic_fp16(inputs, self._halved)
+        else:
+            bias = None if self.bias is None else self.bias.to(self.dtype)
+            outputs = functional.linear(inputs, self.weight.to(self.dtype), bias)
         return self.activation.in_place(outputs) if self.activation else outputs
+
+
+def _halve(weight: Tensor, bias: Tensor | None) -> torch.ScriptObject | None:
+    """Packs weights for FBGEMM, which stores them in 16 bits and multiplies in float32.
+
+    A step of writing then reads half as much, and its kernels for a few rows are far better than
+    MKL's. None unless the weights fit, and this is an x86 processor.
+    """
+    usable = weight.device.type == "cpu" and torch.backends.quantized.engine in ("x86", "fbgemm")
+    if not usable or weight.dtype != torch.float32:
+        return None
+    if (weight.half() - weight).abs_().max() > _HALF_STEP:
+        return None
+    packed: torch.ScriptObject = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    return packed
 
 
 def swap_products(model: Model, focus: Focus) -> list[Dense]:
@@ -141,7 +165,14 @@ class Head(nn.Module):
         super().__init__()
         self.weight, self.bias, self._focus = full.weight, full.bias, focus
 
+    @cached_property
+    def _halved(self) -> torch.ScriptObject | None:
+        return _halve(self.weight, self.bias)
+
     def forward(self, hidden: Tensor) -> Tensor:
+        if self._focus.tokens is None and self._halved is not None:
+            logits: Tensor = torch.ops.quantized.linear_dynamic_fp16(hidden, self._halved)
+            return logits
         tokens = slice(None) if self._focus.tokens is None else self._focus.tokens
         bias = None if self.bias is None else self.bias[tokens]
         return functional.linear(hidden, self.weight[tokens], bias)

@@ -1,6 +1,5 @@
 """Keeps a causal model's keys and values, so that a later request skips the text it has seen."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,8 +12,8 @@ from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.text import Tokens
 
 _ROOT = -1
-# Each pass gets its own copy of its keys, so this bounds a call's memory.
-_KEYS_A_CALL = 8192
+# What fetching a key and making a call cost, in units of one query that meets one key.
+_FETCH, _CPU_CALL, _ACCELERATOR_CALL = 10, 2_000, 200_000
 
 
 class PrefixCache:
@@ -68,6 +67,35 @@ class PrefixCache:
         return [slot := slots.setdefault((slot, token), len(slots)) for token in ids]
 
 
+class _Call:
+    """Neighbouring passes that attend together, so that the keys they share are fetched once."""
+
+    def __init__(self) -> None:
+        self._columns: dict[int, int] = {}
+        self._passes: list[tuple[list[int], list[int]]] = []
+        self._queries = 0
+
+    def gains_by(self, path: list[int], queries: int, device: torch.device) -> bool:
+        """Whether a pass costs less here than in a call of its own."""
+        keys, added = len(self._columns), sum(slot not in self._columns for slot in path)
+        masked = self._queries * added + queries * (keys + added - len(path))
+        call = _CPU_CALL if device.type == "cpu" else _ACCELERATOR_CALL
+        return masked <= _FETCH * (len(path) - added) + call
+
+    def add(self, path: list[int], depths: list[int]) -> None:
+        columns = self._columns
+        self._passes.append(([columns.setdefault(slot, len(columns)) for slot in path], depths))
+        self._queries += len(depths)
+
+    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The slots of the keys, and which of them each query sees."""
+        visible, row = np.zeros((self._queries, len(self._columns)), bool), 0
+        for columns, depths in self._passes:
+            visible[row : row + len(depths), columns] = np.c_[depths] >= np.arange(len(columns))
+            row += len(depths)
+        return to_device(list(self._columns), device), to_device(visible, device)
+
+
 class Cached:
     """The layout of the tokens that the cache lacks. Each sees its path, wherever that lies."""
 
@@ -77,42 +105,26 @@ class Cached:
         self.depths: list[int] = []
         self.reads: list[tuple[int, int]] = []
         places: dict[int, int] = {}
-        by_count: dict[int, list[tuple[list[int], list[int]]]] = defaultdict(list)
+        calls: list[_Call] = []
         for one, path, known in zip(passes, *cache.admit(passes), strict=True):
             new = [depth for depth in range(known, len(path)) if path[depth] not in places]
-            own = list(range(len(places), len(places) + len(new)))
-            places.update(zip((path[depth] for depth in new), own, strict=True))
+            places.update((path[depth], place) for place, depth in enumerate(new, len(places)))
             self.ids += [one.ids[depth] for depth in new]
             self.depths += new
             self.reads += [(places[path[at]], token) for at, token in one.reads]
-            by_count[len(new)].append((own, path))
-        by_count.pop(0, None)
+            if new:
+                if not calls or not calls[-1].gains_by(path, len(new), device):
+                    calls.append(_Call())
+                calls[-1].add(path, new)
         self._written = to_device(list(places), device)
-        # Passes with as many new tokens share a call, as all do while they are written.
-        size = max(1, _KEYS_A_CALL // max(len(one.ids) for one in passes))
-        self._calls = [
-            self._call(alike[at : at + size], device)
-            for alike in by_count.values()
-            for at in range(0, len(alike), size)
-        ]
-
-    def _call(
-        self, alike: list[tuple[list[int], list[int]]], device: torch.device
-    ) -> tuple[Tensor, ...]:
-        queries, longest = np.array([own for own, _ in alike]), max(len(path) for _, path in alike)
-        keys = np.array([path + path[:1] * (longest - len(path)) for _, path in alike])
-        visible = np.arange(longest) <= np.array(self.depths)[queries][:, None, :, None]
-        return tuple(to_device(array, device) for array in (queries, keys, visible))
+        self._calls = [call.tensors(device) for call in calls]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = self._cache.pools(self._layer, key)
         self._layer += 1
         keys[self._written], values[self._written] = key[0], value[0]
-        output = query.new_empty(*query.shape[1:3], value.shape[-1])
-        for queries, slots, visible in self._calls:
-            q, k, v = (
-                x.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
-                for x, index in ((query[0], queries), (keys, slots), (values, slots))
-            )
-            output[queries] = grouped_attention(q, k, v, visible, scale).transpose(1, 2)
-        return output[None]
+        outputs, parts = [], query.split([len(visible) for _, visible in self._calls], dim=1)
+        for q, (slots, visible) in zip(parts, self._calls, strict=True):
+            k, v = (x.index_select(0, slots)[None].transpose(1, 2) for x in (keys, values))
+            outputs.append(grouped_attention(q.transpose(1, 2), k, v, visible, scale))
+        return torch.cat(outputs, dim=2).transpose(1, 2)
