@@ -173,3 +173,19 @@ def test_no_cap_is_passed_as_it_is_raised(seed, tmp_path):
         assert (
             usage.input_tokens + usage.output_tokens if seed % 2 else usage.queries
         ) <= size * scale
+
+
+@pytest.mark.parametrize("cap", [10_000, 30_000])
+@pytest.mark.parametrize("option", ["max_tokens", "max_cost"])
+def test_a_cap_on_tokens_or_dollars_is_mostly_spent(option, cap, tmp_path):
+    backend = InstructedBackend(lambda text: 0.8 if text.shown else 0.6)
+    options = {option: cap, "price": (1e6, 1e6), "holdout": 0}
+    result = run(backend, tmp_path, make_rows(200), **options)
+    assert result.best.demos and 0.75 * cap < result.usage.cost_usd <= cap
+
+
+def test_what_a_free_proposer_leaves_does_not_pass_a_cap_on_dollars(tmp_path):
+    options = {"price": (1e6, 1e6), "proposer_price": (0, 0), "max_cost": 12_000}
+    backend = InstructedBackend(lambda text: 0.8 if text.shown else 0.6)
+    result = run(backend, tmp_path, proposer=InstructedBackend(name="other"), **options)
+    assert "ape" in result.methods and result.usage.cost_usd <= 12_000

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -19,8 +20,8 @@ from bbt.scoring.evaluator import Evaluator
 from bbt.scoring.examiner import Exam, Examiner, LabelExaminer
 from bbt.scoring.requests import usage_of
 from bbt.service.budget import Usage
-from bbt.service.gateway import Gateway
-from bbt.service.protocol import Backend, Capability, GenerateRequest
+from bbt.service.gateway import Gateway, estimate
+from bbt.service.protocol import Backend, Capability, GenerateRequest, Request
 from bbt.storage import Record
 
 
@@ -50,7 +51,7 @@ class Search:
         self.facts, self.proposer = gateway.backend.facts, proposer
         self._gateway = gateway
         self._end = gateway.ledger.asked + allowance
-        self._stage, self._tokens_a_query = stage, allowance.tokens / max(1, allowance.queries)
+        self._stage, self._allowance = stage, allowance
 
     @property
     def evaluator(self) -> Evaluator:
@@ -68,7 +69,24 @@ class Search:
 
     def affords_scoring(self, prompt: Prompt, rows: Inputs) -> bool:
         new = self.evaluator.memory.unasked(prompt, rows)
-        return self._affords(usage_of(self._gateway.backend, prompt, new))
+        return self._affords(self._gateway.priced(usage_of(self._gateway.backend, prompt, new)))
+
+    def affords_request(self, gateway: Gateway, request: Request) -> bool:
+        return self._affords(gateway.priced(estimate(gateway.backend, request)))
+
+    def propose(self, request: GenerateRequest) -> list[str]:
+        """The proposer's replies to as many of the first texts as the allowance pays for."""
+        proposer = self.proposer
+        assert proposer
+
+        def first(count: int) -> GenerateRequest:
+            return replace(request, texts=request.texts[:count])
+
+        def too_dear(count: int) -> bool:
+            return not self.affords_request(proposer, first(count))
+
+        count = bisect_left(range(1, len(request.texts) + 1), True, key=too_dear)
+        return proposer.generate(first(count)) if count else []
 
     def deepest(self, most: int, exams: Callable[[int], Sequence[Exam]], examiner: Examiner) -> int:
         """The largest number up to `most` whose exams fit what is left."""
@@ -84,10 +102,10 @@ class Search:
         )
 
     def _affords(self, usage: Usage) -> bool:
-        """Also counts tokens, for prompts whose size the plan could only guess."""
-        kept = self.held_back * self._tokens_a_query
-        tokens_left = self._end.tokens - self._gateway.ledger.asked.tokens - kept
-        return usage.queries <= self.queries_left and usage.tokens <= tokens_left
+        """Also counts tokens and dollars, since the plan could only guess a prompt's size."""
+        kept = self._allowance.times(self.held_back / max(1, self._allowance.queries))
+        ledger = self._gateway.ledger
+        return ledger.caps.within(usage, self._end - ledger.asked - kept)
 
     def trimmed(self, prompt: Prompt, rows: Inputs) -> int:
         """How many of these rows were answered only without some of their demonstrations."""

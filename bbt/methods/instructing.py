@@ -69,7 +69,6 @@ class Writer:
     def write(self, count: int, brief: Callable[[int], Brief]) -> list[str]:
         method, found, asked = self._method, list[str](), 0
         while wanted := min(count - len(found), TRIES * count - asked):
-            assert self._search.proposer
             texts, shown = zip(*map(brief, range(asked, asked + wanted)), strict=True)
             request = GenerateRequest(
                 texts,
@@ -78,7 +77,7 @@ class Writer:
                 seed=int(self._rng.integers(2**30)),
             )
             asked += wanted
-            replies = self._search.proposer.generate(request)
+            replies = self._search.propose(request)
             found += filter(None, map(self._instruction, replies, shown))
         return found
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bbt.methods.base import Search
 from bbt.methods.proposals import EXAMPLE_LENGTH, Solved, gist, solved_inputs
 from bbt.prompts.reply import DECORATION
 from bbt.prompts.template import Rendered
@@ -36,7 +37,7 @@ def fills_gaps(writer: Gateway) -> bool:
 
 
 def write(
-    writer: Gateway,
+    search: Search,
     samples: Sequence[Sequence[Solved]],
     answers: tuple[str, ...],
     rng: np.random.Generator,
@@ -47,27 +48,28 @@ def write(
 
     With `between`, a writer that fills gaps puts the answer between the columns of a pair.
     """
-    if fills_gaps(writer):
+    if search.proposer and fills_gaps(search.proposer):
         examples = [sample[i % len(sample)] for i, sample in enumerate(samples)]
-        return _infill(writer, examples, [_gap(*one, between) for one in examples], answers)
+        return _infill(search, examples, [_gap(*one, between) for one in examples], answers)
     samples = samples[: len(samples) // 2]
     texts = tuple(map(request, samples))
     asked = GenerateRequest(texts, ROOM, temperature=0.9, seed=int(rng.integers(2**30)))
-    return _distinct(writer.generate(asked), samples, answers)
+    return _distinct(search.propose(asked), samples, answers)
 
 
 def _infill(
-    writer: Gateway, examples: Sequence[Solved], gaps: list[Rendered], answers: tuple[str, ...]
+    search: Search, examples: Sequence[Solved], gaps: list[Rendered], answers: tuple[str, ...]
 ) -> list[str]:
     """As in LM-BFF (Gao et al. 2021, arXiv:2012.15723): fill the gap between a row and its answer,
     and rank the fillings by their likelihood over other rows.
     """
     filled = len(gaps) * 3 // 4
-    replies = writer.generate(GenerateRequest(tuple(gaps[:filled]), ROOM // 2))
+    replies = search.propose(GenerateRequest(tuple(gaps[:filled]), ROOM // 2))
     phrases = _distinct(replies, [[example] for example in examples], answers)
-    if len(phrases) < 2:
+    writer, ranking = search.proposer, ScoreRequest(tuple(gaps[filled:]), tuple(phrases))
+    if len(phrases) < 2 or not (writer and search.affords_request(writer, ranking)):
         return phrases
-    (logprobs,) = writer.score([ScoreRequest(tuple(gaps[filled:]), tuple(phrases))])
+    (logprobs,) = writer.score([ranking])
     # By the word, or the shortest would always win.
     means = logprobs[0].mean(axis=0) / [len(phrase.split()) for phrase in phrases]
     return [phrases[i] for i in np.argsort(-means.round(4), kind="stable")]

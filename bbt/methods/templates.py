@@ -118,7 +118,7 @@ class Templates(Racing):
         masked, columns = Capability.MASK_FILLING in search.facts.capabilities, prompt.columns
         between = masked and len(columns) == 2 and phrases.fills_gaps(search.proposer)
         answers = prompt.verbalizer.answers
-        found = phrases.write(search.proposer, samples, answers, rng, between=between)[:count]
+        found = phrases.write(search, samples, answers, rng, between=between)[:count]
         if not masked:
             return [replace(prompt, template=prompt.template.led_by(phrase)) for phrase in found]
         made = (around(phrase, columns, search.train.rows, between=between) for phrase in found)

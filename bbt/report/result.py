@@ -138,11 +138,13 @@ class Seconds(Record):
 
 
 class Stage(Record):
+    """`room` runs from 0, for prompts of the usual length, to 1, for the longest in every query."""
+
     method: str
     queries: int
     train_rows: int
     selection_rows: int
-    tokens: int = 0  # set once the plan is chosen
+    room: float = 0.0
 
 
 class StageResult(Record):

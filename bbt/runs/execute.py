@@ -23,11 +23,12 @@ from bbt.report.result import (
     labels_of,
     scoring_of,
 )
-from bbt.runs.chains import methods_for, uses_likelihood, verdict_queries
+from bbt.runs.chains import uses_likelihood, verdict_queries
 from bbt.runs.folder import Manifest, RunFolder
 from bbt.runs.judge import Judgement, judge
 from bbt.runs.models import Models
 from bbt.runs.options import Options
+from bbt.runs.sizing import Sizer
 from bbt.runs.stages import Stages
 from bbt.runs.task import Task
 from bbt.scoring.referee import Referee
@@ -61,7 +62,8 @@ class Execution:
     def run(
         self, models: Models, ledger: Ledger, on_progress: Callable[[Progress], None] | None
     ) -> Result:
-        plan, methods = self._manifest.plan, methods_for(self._task, self._options)
+        sizer = Sizer(self._task, self._options, models, self._manifest.caps)
+        plan, methods = self._manifest.plan, sizer.methods
         total = sum(stage.queries for stage in plan.stages)
         total += plan.holdout_rows * verdict_queries(
             self._task, map(methods.__getitem__, plan.chain)
@@ -83,7 +85,7 @@ class Execution:
         }
         gateway, board = gateways["model"], self._board(gateways)
         writer = gateways[models.writer] if models.writer else None
-        stages = Stages(self._manifest, self._task, self._options, board, writer)
+        stages = Stages(self._manifest, self._task, self._options, board, writer, sizer)
         ledger.start_search()
         try:
             winner = stages.run(on_stage)

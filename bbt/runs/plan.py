@@ -9,7 +9,7 @@ from functools import partial
 from bbt.errors import InputError, TooLong
 from bbt.methods.base import Method
 from bbt.report.result import Stage
-from bbt.runs.chains import Chain, allowed_chains, methods_for, verdict_queries
+from bbt.runs.chains import Chain, allowed_chains, verdict_queries
 from bbt.runs.models import Models
 from bbt.runs.options import Options
 from bbt.runs.sizing import Sizer
@@ -25,6 +25,7 @@ _REMOTE_HEADROOM = 1.05
 # A request reserves several times the tokens that it takes, and the last must still find room.
 _SPARE_REQUESTS = 8
 _MOST_QUERIES = 1 << 40
+_ROOM_STEPS = 64
 
 
 class Plan(Record):
@@ -45,12 +46,9 @@ class Planner:
         self, task: Task, options: Options, models: Models, caps: Caps, lost: Usage | None = None
     ) -> None:
         self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
-        self._methods, self._chains = (
-            methods_for(task, options),
-            allowed_chains(task, options, models),
-        )
+        self._sizer = Sizer(task, options, models, caps)
+        self._methods, self._chains = self._sizer.methods, allowed_chains(task, options, models)
         self._auto = options.method == ("auto",)
-        self._sizer = Sizer(task, options, self._methods, models, caps)
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
 
     def first(self, probe: Usage | None = None) -> Plan:
@@ -110,14 +108,14 @@ class Planner:
                         kept or not self._blunts_verdict(chosen)
                     ):
                         break
-        return chosen
+        return chosen and self._roomy(chosen, kept)
 
     def _fitting(self, chain: Chain) -> Chain:
         """Without the stages whose longest prompt would not fit the context."""
         kept: Chain = ()
         for name in chain:
             with suppress(TooLong):
-                self._sizer.stage((*kept, name), 1, {"train": 1})
+                self._sizer.longest((*kept, name), 1, {"train": 1})
                 kept += (name,)
         return kept
 
@@ -133,10 +131,10 @@ class Planner:
         """Stage `at` goes on, so its last check, later stages and the verdict are bought again."""
         rows = old.stages[at].selection_rows
         closing = self._methods[old.chain[at]].closing_queries(rows)
-        check = self._sizer.stage(old.chain[: at + 1], closing, {"selection": rows})
+        check = self._sizer.longest(old.chain[: at + 1], closing, {"selection": rows})
         later = (self._stage_usage(old, i) for i in range(at + 1, len(old.stages)))
         sunk = sum(later, old.sunk + check + self._winners_verdict(old))
-        stage = old.stages[at].model_copy(update={"queries": queries, "tokens": 0})
+        stage = old.stages[at].model_copy(update={"queries": queries})
         stages = (*old.stages[:at], stage, *old.stages[at + 1 :])
         return self._after(old, stages, queries, sunk)
 
@@ -160,12 +158,18 @@ class Planner:
             low, high = high, high * 2
         if not self._fits(plan(high)):
             high = bisect_left(range(high), True, low, key=lambda n: not self._fits(plan(n))) - 1
-        chosen = plan(max(least, high))
-        stages = tuple(
-            stage.model_copy(update={"tokens": stage.tokens or self._stage_usage(chosen, i).tokens})
-            for i, stage in enumerate(chosen.stages)
-        )
-        return chosen.model_copy(update={"stages": stages})
+        return plan(max(least, high))
+
+    def _roomy(self, plan: Plan, kept: int) -> Plan:
+        """Tokens and dollars that the caps still leave go to the new stages, for longer prompts."""
+
+        def with_room(steps: int) -> Plan:
+            room = {"room": steps / _ROOM_STEPS}
+            new = tuple(stage.model_copy(update=room) for stage in plan.stages[kept:])
+            return plan.model_copy(update={"stages": plan.stages[:kept] + new})
+
+        steps = range(1, _ROOM_STEPS + 1)
+        return with_room(bisect_left(steps, True, key=lambda n: not self._fits(with_room(n))))
 
     def _fits(self, plan: Plan) -> bool:
         return not self._caps.passed(self._padded(plan) + self._lost)
@@ -244,9 +248,7 @@ class Planner:
         return method.least_queries(*self._rows(method, wanted_rows))
 
     def _stage_usage(self, plan: Plan, index: int) -> Usage:
-        stage = plan.stages[index]
-        rows = {"train": stage.train_rows, "selection": stage.selection_rows}
-        return self._sizer.stage(plan.chain[: index + 1], stage.queries, rows)
+        return self._sizer.stage(plan.chain[: index + 1], plan.stages[index])
 
     def _winners_verdict(self, plan: Plan) -> Usage:
         return self._sizer.verdict(plan.chain, plan.holdout_rows)

@@ -1,5 +1,6 @@
 """What a stage or a verdict can cost, worked out without sending anything."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -8,8 +9,10 @@ import numpy as np
 
 from bbt.data.examples import Examples
 from bbt.methods.base import Method
+from bbt.methods.instructing import TRIES
 from bbt.prompts.prompt import Prompt
-from bbt.runs.chains import Chain, uses_likelihood
+from bbt.report.result import Stage
+from bbt.runs.chains import Chain, methods_for, uses_likelihood
 from bbt.runs.models import Models
 from bbt.runs.options import Options
 from bbt.runs.task import Task
@@ -20,7 +23,7 @@ from bbt.service.gateway import estimate, measure
 from bbt.service.remote import PROBE_QUERIES, WRITER_PROBE_QUERIES
 
 # A method that watches its own tokens is sized on a sample.
-_SAMPLE_ROWS = 128
+_SAMPLE_ROWS, _USUAL_ROWS = 128, 32
 # Of a probe's request that carries none of the user's rows.
 _SHORT_QUERY = Usage(1, 64, 16)
 
@@ -32,11 +35,11 @@ class Sizer:
         self,
         task: Task,
         options: Options,
-        methods: Mapping[str, Method],
         models: Models,
         caps: Caps,
     ) -> None:
-        self._task, self._methods, self._models, self._caps = task, methods, models, caps
+        self._task, self._models, self._caps = task, models, caps
+        self.methods = methods_for(task, options)
         self._options, self._marking = options, cache(self._find_marking)
         self._form = cache(self._find_form)
         self._proposing = cache(self._find_proposing)
@@ -55,20 +58,56 @@ class Sizer:
     def verdict(self, chain: Chain, rows: int) -> Usage:
         """Of the chain's winner on the held-out rows."""
         call = self.call(chain, "holdout", rows)
-        width = max((self._methods[name].queries_a_row for name in chain), default=1)
+        width = max((self.methods[name].queries_a_row for name in chain), default=1)
         return call.times(rows * width / max(1, call.queries)) + self._marking().times(rows)
 
-    def stage(self, chain: Chain, queries: int, rows: Mapping[str, int]) -> Usage:
-        """Of the chain's last method, given its rows by part."""
-        if self._methods[chain[-1]].growth == "repeats":
-            rows = {part: min(count, _SAMPLE_ROWS) for part, count in rows.items()}
+    def stage(self, chain: Chain, stage: Stage) -> Usage:
+        """The allowance of the chain's last stage. A method that repeats keeps within any."""
+        rows = {"train": stage.train_rows, "selection": stage.selection_rows}
+        if self.methods[stage.method].growth != "repeats":
+            return self.longest(chain, stage.queries, rows)
+        rows = {part: min(count, _SAMPLE_ROWS) for part, count in rows.items()}
+        most = self.longest(chain, stage.queries, rows)
+        if stage.room == 1:
+            return most
+        # Which earlier stages will make the prompt longer is not known yet.
+        count = min(_USUAL_ROWS, len(self._task.split.train))
+        both = self.call((), "train", count) + self.call(chain[-1:], "train", count)
+        usual = self._usual(stage.method, both, stage.queries)
+        return replace(usual.times(1 - stage.room) + most.times(stage.room), queries=stage.queries)
+
+    def longest(self, chain: Chain, queries: int, rows: Mapping[str, int]) -> Usage:
+        """Of the chain's last method, if every query had the longest prompt."""
         calls = (self.call(chain, part, count) for part, count in rows.items() if count)
         dearest = max(calls, key=lambda call: call.tokens / call.queries)
-        # Queries that the proposer does not use go to scoring.
-        proposing = replace(self._proposing(chain, queries), queries=0)
-        # A judge is asked at most once for each reply.
-        marking = replace(self._marking().times(queries / 2), queries=0)
-        return dearest.times(queries / dearest.queries) + proposing + marking
+        return self._with_others(dearest, self._proposing(chain, queries), queries)
+
+    def affordable(self, stage: Stage, start: Prompt, allowance: Usage) -> int:
+        """The queries that a stage's tokens and dollars pay for, once its start is known."""
+        method = self.methods[stage.method]
+        if method.growth != "repeats" or stage.room == 1:
+            return stage.queries
+        rows, both = self._task.examples.take(self._task.split.train[:_USUAL_ROWS]), Usage()
+        for form in (start, method.largest(start, self._train(method))):
+            tokens, each = self._measure(form, rows, searched=True)
+            both += replace(each.times(len(rows)), input_tokens=sum(tokens))
+
+        def too_dear(queries: int) -> bool:
+            usual = self._usual(stage.method, self._caps.priced("model", both), queries)
+            return not self._caps.within(usual, allowance)
+
+        least = method.least_queries(stage.train_rows, stage.selection_rows)
+        fitting = bisect_left(range(1, stage.queries + 1), True, key=too_dear)
+        return min(stage.queries, max(least, fitting))
+
+    def _usual(self, name: str, both: Usage, queries: int) -> Usage:
+        """Candidates lie between `both` their start and their longest. Few are written twice."""
+        return self._with_others(both, self._proposing((name,), queries).times(1 / TRIES), queries)
+
+    def _with_others(self, call: Usage, proposing: Usage, queries: int) -> Usage:
+        # Queries that the proposer does not use go to scoring. A judge sees a reply at most once.
+        others = proposing + self._marking().times(queries / 2)
+        return call.times(queries / call.queries) + replace(others, queries=0)
 
     def probes(self) -> Usage:
         """The most queries of the probes that are due, at about their size."""
@@ -118,12 +157,12 @@ class Sizer:
     def _find_form(self, chain: Chain) -> Prompt:
         if not chain:
             return self._task.baseline
-        method = self._methods[chain[-1]]
+        method = self.methods[chain[-1]]
         prompt = method.start(self._form(chain[:-1]), self._models.model)
         return method.largest(prompt, self._train(method))
 
     def _find_proposing(self, chain: Chain, queries: int) -> Usage:
-        method, role = self._methods[chain[-1]], self._models.writer
+        method, role = self.methods[chain[-1]], self._models.writer
         if not ((method.needs_proposer or method.uses_proposer) and role):
             return Usage()
         request, count = method.writing(self._form(chain[:-1]), self._train(method), queries)

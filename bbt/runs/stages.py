@@ -10,9 +10,9 @@ from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.prompt import Prompt
 from bbt.report.result import Bill, Outcome, StageResult
-from bbt.runs.chains import methods_for
 from bbt.runs.folder import Manifest
 from bbt.runs.options import Options
+from bbt.runs.sizing import Sizer
 from bbt.runs.task import Task
 from bbt.scoring.balance import balanced
 from bbt.scoring.calibration import log_prior
@@ -33,11 +33,13 @@ class Stages:
         options: Options,
         board: Board,
         proposer: Gateway | None,
+        sizer: Sizer,
     ) -> None:
         self._manifest, self._task, self._options = manifest, task, options
         self._gateway, self._proposer, self._board = board.gateway, proposer, board
         self._metric, self._auto = task.metric, options.method == ("auto",)
-        self._methods = methods_for(task, options)
+        self._methods, self._sizer = sizer.methods, sizer
+        self._spare = Usage()
         self.results: list[StageResult] = []
 
     def run(self, on_stage: Callable[[str], None]) -> Answerer:
@@ -84,7 +86,12 @@ class Stages:
 
     def _run_stage(self, index: int, best: Answerer) -> Answerer:
         stage, examples = self._manifest.plan.stages[index], self._task.examples
-        method = self._methods[stage.method]
+        method, ledger = self._methods[stage.method], self._gateway.ledger
+        prompt = method.start(best.members[0].direct(), self._gateway.backend)
+        # What one race leaves goes to the next. A search that continues must not steer by it.
+        spare = self._spare.times(method.growth == "repeats")
+        allowance = self._sizer.stage(self._manifest.plan.chain[: index + 1], stage) + spare
+        allowance = replace(allowance, queries=self._sizer.affordable(stage, prompt, allowance))
         search = Search(
             self._board,
             examples.take(self._manifest.split.train[: stage.train_rows]),
@@ -92,12 +99,13 @@ class Stages:
             incumbent=best,
             must_gain=self._auto,
             proposer=self._proposer,
-            allowance=Usage(stage.queries, stage.tokens),
+            allowance=allowance,
             stage=index,
         )
-        rng = np.random.default_rng([self._options.seed, index + 1])
-        prompt = method.start(best.members[0].direct(), self._gateway.backend)
-        return method.run(prompt, search, rng)
+        end = ledger.asked + allowance
+        found = method.run(prompt, search, np.random.default_rng([self._options.seed, index + 1]))
+        self._spare = replace(end - ledger.asked, queries=0).times(method.growth == "repeats")
+        return found
 
     def _as_first_found(self, found: Answerer, index: int) -> Answerer:
         """A replay that rounds differently must not make a winner a new prompt to pay for."""

@@ -45,7 +45,7 @@ class Examiner(ABC):
     memory: Memory[Any]
 
     def __init__(self, gateway: Gateway, metric: Metric) -> None:
-        self.backend, self.metric = gateway.backend, metric
+        self._gateway, self.backend, self.metric = gateway, gateway.backend, metric
 
     @abstractmethod
     def columns(self, prompt: Prompt) -> int: ...
@@ -62,7 +62,8 @@ class Examiner(ABC):
 
     def usage(self, prompt: Prompt, rows: Examples) -> Usage:
         """The most that `scores` can still cost."""
-        return usage_of(self.backend, prompt, self.memory.unasked(prompt, rows.rows))
+        new = self.memory.unasked(prompt, rows.rows)
+        return self._gateway.priced(usage_of(self.backend, prompt, new))
 
 
 class AnswerExaminer(Examiner):

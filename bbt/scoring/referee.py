@@ -67,7 +67,11 @@ def longest_reply(prompt: Prompt) -> str:
 class Referee:
     def __init__(self, gateway: Gateway, rubric: str) -> None:
         self.backend, self.rubric, self._evaluator = gateway.backend, rubric, Evaluator(gateway)
+        self._gateway = gateway
         self.asked = self.silent = 0
+
+    def usage(self, answered: Sequence[Answered]) -> Usage:
+        return self._gateway.priced(marking_usage(self.backend, self.rubric, answered))
 
     def grades(self, answered: Sequence[Answered]) -> list[Grade | None]:
         """None where the judge refused or gave no verdict, which is not the reply's fault."""

@@ -16,7 +16,7 @@ from bbt.scoring.author import Author
 from bbt.scoring.examiner import AnswerExaminer, Case, Exam, Examiner, LabelExaminer
 from bbt.scoring.memory import Job, Memory, row_key
 from bbt.scoring.metrics import Metric
-from bbt.scoring.referee import Answered, Referee, longest_reply, marking_usage
+from bbt.scoring.referee import Answered, Referee, longest_reply
 from bbt.scoring.requests import likelihood
 from bbt.scoring.text_metrics import CLOSENESS, MERIT, UNREAD, Grade, TextMetric, token_f1
 from bbt.scoring.trial import TextTrial, Trial
@@ -93,7 +93,7 @@ class WritingExaminer(AnswerExaminer):
         new = {*map(row_key, self.memory.unasked(prompt, rows.rows))}
         pairs = zip(rows.rows, rows.solutions, strict=True)
         replies = [(*pair, longest_reply(prompt)) for pair in pairs if row_key(pair[0]) in new]
-        return usage + marking_usage(self._referee.backend, self._referee.rubric, replies)
+        return usage + self._referee.usage(replies)
 
     def _grade(self, answered: Sequence[Answered]) -> None:
         doubtful: dict[tuple[Solution, str], Answered] = {}
@@ -132,7 +132,7 @@ class LikelihoodExaminer(Examiner):
 
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(gateway, TextMetric())
-        self._gateway, self.memory = gateway, Memory(self._buy)
+        self.memory = Memory(self._buy)
         self._answers: dict[tuple[str, ...], tuple[str, ...]] = {}
 
     def columns(self, prompt: Prompt) -> int:
@@ -151,7 +151,8 @@ class LikelihoodExaminer(Examiner):
 
     def usage(self, prompt: Prompt, rows: Examples) -> Usage:
         new = self.memory.unasked(prompt, self._noted(rows))
-        return estimate(self.backend, self._request(prompt, new)) if new else Usage()
+        usage = estimate(self.backend, self._request(prompt, new)) if new else Usage()
+        return self._gateway.priced(usage)
 
     def population(self, prompt: Prompt, soft: Population, rows: Examples) -> Floats:
         """Log-likelihoods for each word, (members, rows, 1), with `soft` in the prompt."""

@@ -93,6 +93,11 @@ class Caps(Record):
             option: used for option, (used, cap) in limits.items() if cap is not None and used > cap
         }
 
+    def within(self, usage: Usage, allowance: Usage) -> bool:
+        """Dollars count only under a cap on them, so that a price alone steers no search."""
+        cheap = self.max_cost is None or usage.cost_usd <= allowance.cost_usd + 1e-12
+        return cheap and usage.queries <= allowance.queries and usage.tokens <= allowance.tokens
+
     def needed(self, usage: Usage) -> str:
         """The options that would let this usage through, as a user would type them."""
         return " and ".join(

@@ -73,6 +73,9 @@ class Gateway(ABC):
     def generate(self, request: GenerateRequest) -> list[str]:
         return [written.text for written in self.write([request])[0]]
 
+    def priced(self, usage: Usage) -> Usage:
+        return self.ledger.caps.priced(self._role, usage)
+
     def checkpoint(self, key: str, array: Floats) -> Floats:
         """The array that was first stored under this key."""
         return _unpack(self.ledger.checkpoint(key, _pack(array)))
