@@ -10,10 +10,8 @@ import argparse
 import json
 import os
 import subprocess
-import threading
 import venv
-from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +19,9 @@ from typing import Any
 import numpy as np
 
 import bbt
-from bbt.storage import write_whole
 from bbt.text import normal_answer
 from measuring import Figures, lead, read_rows, stored, table
-from servers import CHAT_MODEL, billed_tokens, serving
+from servers import CHAT_MODEL, billed, metered, serving
 from tasks import ONE_LINERS
 
 PACKAGES = ("dspy[optuna]==3.5.1", "gepa==0.1.4")
@@ -36,7 +33,8 @@ INSTRUCTIONS = {
     "induction/translation_en-es": "Translate the word into Spanish.",
 }
 ANSWER_ROOM = 32
-_SECONDS_BETWEEN_COUNTS = 2
+# bbt's stored replies are tied to an address, so each of its runs keeps a port.
+_FIRST_PORT = 8480
 
 
 def make_job(name: str, args: argparse.Namespace) -> Figures:
@@ -69,28 +67,6 @@ def install(folder: Path) -> Path:
     return python
 
 
-@contextmanager
-def counting(urls: list[str], tally: Path) -> Iterator[None]:
-    """Adds what the servers bill to a file as it goes, so that a stopped search stays counted."""
-    earlier = int(tally.read_text()) if tally.exists() else 0
-    offset, done = earlier - sum(map(billed_tokens, urls)), threading.Event()
-
-    def count() -> None:
-        write_whole(tally, b"%d" % (offset + sum(map(billed_tokens, urls))))
-
-    def keep_counting() -> None:
-        while not done.wait(_SECONDS_BETWEEN_COUNTS):
-            count()
-
-    (thread := threading.Thread(target=keep_counting)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        count()
-
-
 def run_peer(name: str, folder: Path, python: Path, urls: list[str]) -> Figures:
     """Choosing its set-up and the test are not on its bill, nor are replies that it has kept."""
     folder.mkdir(exist_ok=True)
@@ -98,7 +74,7 @@ def run_peer(name: str, folder: Path, python: Path, urls: list[str]) -> Figures:
     environment = os.environ | {"PYTHONPATH": str(Path(bbt.__file__).parents[1])}
     environment["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"  # or DSPy fetches a price list
 
-    def step(step: str) -> Figures:
+    def step(step: str, urls: list[str]) -> Figures:
         if not (record := folder / f"{step}.json").exists():
             script = Path(__file__).with_name("rivals.py")
             command = [*map(str, (python, script, name, step, folder, *urls))]
@@ -106,26 +82,26 @@ def run_peer(name: str, folder: Path, python: Path, urls: list[str]) -> Figures:
                 subprocess.run(command, env=environment, stdout=log, stderr=log, check=True)
         return dict(json.loads(record.read_text()))
 
-    setup = step("choose")["setup"]
-    with counting(urls, folder / "tokens"):
-        step("optimize")
-    return step("test") | {"setup": setup, "tokens": int((folder / "tokens").read_text())}
+    setup = step("choose", urls)["setup"]
+    with metered(urls, tally := folder / "tokens", 0) as counted:
+        step("optimize", counted)
+    return step("test", urls) | {"setup": setup, "tokens": billed(tally)}
 
 
-def run_bbt(job: Figures, folder: Path, urls: list[str], **options: Any) -> Figures:
+def run_bbt(job: Figures, folder: Path, urls: list[str], port: int, **options: Any) -> Figures:
     column = "label" if job["labels"] else "output"
     rows = [
         {"text": row["text"], column: row["right"][0] if job["labels"] else row["right"]}
         for row in job["train"] + job["validation"]
     ]
-    reached = {"model": f"openai:{job['model']}", "base_url": f"{urls[0]}/v1"}
-    proposer = {"proposer": f"openai:{job['proposer']}", "proposer_base_url": f"{urls[1]}/v1"}
-    options |= {"instruction": job["instruction"], "holdout": 0, **reached, **proposer}
-    with counting(urls, tally := folder.with_suffix(".tokens")):
+    options |= {"instruction": job["instruction"], "holdout": 0}
+    with metered(urls, tally := folder.with_suffix(".tokens"), port) as (model, proposer):
+        options |= {"model": f"openai:{job['model']}", "base_url": f"{model}/v1"}
+        options |= {"proposer": f"openai:{job['proposer']}", "proposer_base_url": f"{proposer}/v1"}
         result = bbt.optimize(rows, out=folder, **options)
 
     def tested() -> Figures:
-        lines = bbt.load(folder, **reached).predict(job["test"])
+        lines = bbt.load(folder, base_url=f"{urls[0]}/v1").predict(job["test"])
         hits = [
             line.get("problem") != "unread"
             and normal_answer(line[column]) in map(normal_answer, row["right"])
@@ -134,7 +110,7 @@ def run_bbt(job: Figures, folder: Path, urls: list[str], **options: Any) -> Figu
         return {"hits": hits, "unread": sum(line.get("problem") == "unread" for line in lines)}
 
     kept = ", ".join(stage.method for stage in result.stages if stage.outcome == "kept")
-    return stored(folder / "test.json", tested) | {"setup": kept, "tokens": int(tally.read_text())}
+    return stored(folder / "test.json", tested) | {"setup": kept, "tokens": billed(tally)}
 
 
 def contest(
@@ -142,15 +118,16 @@ def contest(
 ) -> dict[str, Figures]:
     (folder := args.out / Path(name).name).mkdir(exist_ok=True)
     job = stored(folder / "job.json", partial(make_job, name, args))
-    found = {title: run_peer(peer, folder / peer, python, urls) for peer, title in PEERS.items()}
-    cap = max(found.values(), key=lambda peer: sum(peer["hits"]))["tokens"] // 2
-    found["bbt"] = run_bbt(job, folder / "bbt", urls, max_tokens=cap)
-    # Free text is read from text either way.
-    found["bbt, `--scoring text`"] = (
-        run_bbt(job, folder / "bbt-text", urls, max_tokens=cap, scoring="text")
-        if job["labels"]
-        else found["bbt"]
-    )
+    with ThreadPoolExecutor() as pool:
+        peers = pool.map(lambda peer: run_peer(peer, folder / peer, python, urls), PEERS)
+        found = dict(zip(PEERS.values(), peers, strict=True))
+        cap = max(found.values(), key=lambda peer: sum(peer["hits"]))["tokens"] // 2
+        port = _FIRST_PORT + 2 * list(INSTRUCTIONS).index(name)
+        run = partial(run_bbt, job, urls=urls, max_tokens=cap)
+        best = text = pool.submit(run, folder / "bbt", port=port)
+        if job["labels"]:  # free text is read from text either way
+            text = pool.submit(run, folder / "bbt-text", port=port + 1, scoring="text")
+        found |= {"bbt": best.result(), "bbt, `--scoring text`": text.result()}
     return found
 
 
@@ -194,12 +171,13 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     python = install(args.out.resolve() / "env")
-    # Stored replies are tied to an address, so the ports are fixed.
     with (
-        serving(args.model, "--max-logprobs", "5", "--port", "8473") as model,
-        serving(args.proposer, "--max-logprobs", "5", "--port", "8474") as proposer,
+        serving(args.model, "--max-logprobs", "5") as model,
+        serving(args.proposer, "--max-logprobs", "5", "--cache-mib", "6000") as proposer,
+        ThreadPoolExecutor() as pool,
     ):
-        results = {task: contest(task, args, python, [model, proposer]) for task in args.tasks}
+        found = pool.map(lambda task: contest(task, args, python, [model, proposer]), args.tasks)
+        results = dict(zip(args.tasks, found, strict=True))
     print(f"{args.model}, with {args.proposer} as the proposer\n\n{report(results)}")
 
 

@@ -150,7 +150,26 @@ def test_the_prefix_cache_changes_no_score_however_often_it_fills(architecture, 
     cache = backend.engine.prefixes = PrefixCache(capacity)
     for request, scores in zip(requests, expected, strict=True):
         assert backend.score(request) == pytest.approx(scores, abs=1e-4)
-    assert bool(cache.hits) == (capacity > 5)
+    assert cache.hits
+
+
+def test_a_text_longer_than_the_cache_is_not_read_again_for_each_token():
+    backend = LocalBackend("tiny", *tiny.build("llama"), device="cpu", dtype="float32")
+    cache = backend.engine.prefixes = PrefixCache(20)
+    for length in range(100, 110):
+        backend.engine.run([backend.encoder.raw(tuple(range(length))).asking_next(1)])
+    assert cache.hits == sum(range(100, 109))
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "gpt2", "llama", "t5"])
+def test_weights_that_fit_16_bits_give_float32_scores(architecture):
+    def build():
+        model, tokenizer = tiny.build(architecture)
+        return model.bfloat16().float(), tokenizer
+
+    backend = LocalBackend("tiny", *build(), device="cpu", dtype="float32")
+    request = ScoreRequest(render(TEXTS[:3]), PHRASES, population(backend.facts))
+    assert backend.score(request) == pytest.approx(stock_scores(*build(), request), abs=1e-3)
 
 
 def test_every_tuned_architecture_is_tested():

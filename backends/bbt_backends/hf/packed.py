@@ -122,10 +122,10 @@ class CausalEngine(PackedEngine):
         relative: bool,
         on_share: Callable[[float], None] | None,
     ) -> Floats:
-        cache = self.prefixes
-        fits = cache and not soft and max(one.length for one in passes) <= cache.capacity
+        if cache := None if soft else self.prefixes:
+            cache.make_room(max(one.length for one in passes))
         try:
-            with self.caching(cache if fits else None):
+            with self.caching(cache):
                 return super()._run(passes, soft, relative, on_share)
         except BaseException:
             if cache:

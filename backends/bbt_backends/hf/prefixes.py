@@ -11,7 +11,7 @@ from bbt_backends.hf.attention import grouped_attention, to_device
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.text import Tokens
 
-_ROOT = -1
+_ROOT, _GROWTH = -1, 1.25
 # What fetching a key and making a call cost, in units of one query that meets one key.
 _FETCH, _CPU_CALL, _ACCELERATOR_CALL = 10, 2_000, 200_000
 
@@ -23,7 +23,7 @@ class PrefixCache:
     """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity  # in tokens
+        self.capacity = self._usual = capacity  # in tokens
         self.hits = 0  # tokens that were not read again
         self._slots: dict[tuple[int, int], int] = {}
         self._pools: dict[int, tuple[Tensor, Tensor]] = {}
@@ -35,8 +35,18 @@ class PrefixCache:
         heads = getattr(config, "num_key_value_heads", None) or heads
         return cls(size_bytes // (2 * 4 * config.num_hidden_layers * heads * width))
 
+    def make_room(self, tokens: int) -> None:
+        """Grows for a text that does not fit, which would be read again for each token written."""
+        if tokens > self.capacity:
+            self._resize(int(tokens * _GROWTH))
+
     def clear(self) -> None:
+        self._resize(self._usual)
+
+    def _resize(self, capacity: int) -> None:
         self._slots.clear()
+        if capacity != self.capacity:
+            self.capacity, self._pools = capacity, {}
 
     def known(self, ids: Tokens, reads: Sequence[tuple[int, int]] = ()) -> int:
         """How many of the first tokens need no work. A position that is read always does."""
@@ -51,7 +61,7 @@ class PrefixCache:
         known = [self.known(one.ids, one.reads) for one in passes]
         paths = [self._path(one.ids) for one in passes]
         if len(self._slots) > self.capacity:
-            self.clear()
+            self._slots.clear()
             known, paths = [0] * len(passes), [self._path(one.ids) for one in passes]
         self.hits += sum(known)
         return paths, known
