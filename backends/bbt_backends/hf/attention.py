@@ -40,6 +40,19 @@ def grouped_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: floa
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=heads != k.shape[1])
 
 
+def attention_in_pieces(
+    q: Tensor, keys: list[Tensor], values: list[Tensor], mask: Tensor, scale: float | None
+) -> Tensor:
+    """For one sequence, whose pieces of keys are each (heads, positions, head width)."""
+    if len(keys) == 1:
+        return grouped_attention(q, keys[0][None], values[0][None], mask, scale)
+    grouped = q.reshape(len(keys[0]), -1, q.shape[-1]) * (scale or q.shape[-1] ** -0.5)
+    scores = torch.cat([(k @ grouped.mT).mT for k in keys], dim=-1).float()
+    scores.view(-1, *mask.shape).masked_fill_(~mask, -torch.inf)
+    weights = scores.softmax(-1).to(q.dtype).split([k.shape[1] for k in keys], dim=-1)
+    return torch.stack([*map(torch.bmm, weights, values)]).sum(0).view(*q.shape[:3], -1)
+
+
 class PaddedRows:
     """As `Rows`, in one call. On a GPU, a call for each length costs more than some padding."""
 

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbt_backends.hf.attention import grouped_attention, to_device
+from bbt_backends.hf.attention import attention_in_pieces, to_device
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.text import Tokens
 
 _ROOT, _GROWTH = -1, 1.25
 # What fetching a key and making a call cost, in units of one query that meets one key.
 _FETCH, _CPU_CALL, _ACCELERATOR_CALL = 10, 2_000, 200_000
+_FEW_QUERIES, _LONG_RUN = 16, 128
 
 
 class PrefixCache:
@@ -68,7 +69,7 @@ class PrefixCache:
 
     def pools(self, layer: int, like: Tensor) -> tuple[Tensor, Tensor]:
         if layer not in self._pools:
-            shape = (self.capacity, *like.shape[2:])
+            shape = (like.shape[2], self.capacity, like.shape[3])
             self._pools[layer] = like.new_empty(shape), like.new_empty(shape)
         return self._pools[layer]
 
@@ -97,13 +98,21 @@ class _Call:
         self._passes.append(([columns.setdefault(slot, len(columns)) for slot in path], depths))
         self._queries += len(depths)
 
-    def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The slots of the keys, and which of them each query sees."""
+    def tensors(self, device: torch.device) -> tuple[list[slice | Tensor], Tensor]:
+        """Where the keys lie, piece by piece, and which of them each query sees."""
         visible, row = np.zeros((self._queries, len(self._columns)), bool), 0
         for columns, depths in self._passes:
             visible[row : row + len(depths), columns] = np.c_[depths] >= np.arange(len(columns))
             row += len(depths)
-        return to_device(list(self._columns), device), to_device(visible, device)
+        slots = np.array(list(self._columns))
+        runs = np.split(np.arange(len(slots)), np.flatnonzero(np.diff(slots) != 1) + 1)
+        # For a few queries, copying a long run of keys would cost more than attending to it.
+        few = device.type == "cpu" and self._queries <= _FEW_QUERIES
+        long = [run for run in runs if few and len(run) >= _LONG_RUN]
+        rest = np.concatenate([runs[0][:0], *(r for r in runs if not few or len(r) < _LONG_RUN)])
+        pieces = [slice(slots[run[0]], slots[run[-1]] + 1) for run in long]
+        order = np.concatenate([*long, rest])
+        return [*pieces, to_device(slots[rest], device)], to_device(visible[:, order], device)
 
 
 class Cached:
@@ -132,9 +141,14 @@ class Cached:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         keys, values = self._cache.pools(self._layer, key)
         self._layer += 1
-        keys[self._written], values[self._written] = key[0], value[0]
-        outputs, parts = [], query.split([len(visible) for _, visible in self._calls], dim=1)
-        for q, (slots, visible) in zip(parts, self._calls, strict=True):
-            k, v = (x.index_select(0, slots)[None].transpose(1, 2) for x in (keys, values))
-            outputs.append(grouped_attention(q.transpose(1, 2), k, v, visible, scale))
+        for pool, new in ((keys, key), (values, value)):
+            pool.index_copy_(1, self._written, new[0].transpose(0, 1))
+        sizes = [len(visible) for _, visible in self._calls]
+        outputs, parts = [], query.transpose(1, 2).split(sizes, dim=2)
+        for q, (pieces, visible) in zip(parts, self._calls, strict=True):
+            k, v = (
+                [x[:, at] if isinstance(at, slice) else x.index_select(1, at) for at in pieces]
+                for x in (keys, values)
+            )
+            outputs.append(attention_in_pieces(q, k, v, visible, scale))
         return torch.cat(outputs, dim=2).transpose(1, 2)
