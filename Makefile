@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Byte-compiling all of torch would take longer than the demo.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint llama chromium installs
+.PHONY: demo test lint llama chromium english installs
 
 demo: .venv/local.installed
 	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo --max-queries 600
@@ -30,6 +30,13 @@ llama: .venv/llama/bin/llama-server
 # For the report's tests, which are skipped without it. This is Debian's package, and needs root.
 chromium:
 	command -v chromium || (apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-dejavu-core)
+
+# WordNet, which needs root, and spaCy's English model. Their tests are skipped without them.
+english: .venv/dev.installed
+	test -e /usr/share/wordnet/index.noun || (apt-get update -qq && apt-get install -y -qq wordnet-base)
+	$(BIN)/python -c 'import en_core_web_sm' 2>/dev/null || { \
+	  micromamba create --quiet --yes --no-deps --prefix .venv/english --channel conda-forge spacy-model-en_core_web_sm && \
+	  cp -r .venv/english/en_core_web_sm* .venv/lib/python3*/site-packages; }
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bbt needs Python 3.11 or later. Try: make PYTHON=python3.12")'

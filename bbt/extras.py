@@ -12,10 +12,10 @@ from bbt.errors import InputError
 def require(extra: str, user: str, *modules: str) -> None:
     """`user` is what needs these modules, in words."""
     if missing := [name for name in modules if not find_spec(name)]:
-        raise InputError(f"{user} needs {' and '.join(missing)}. Run: {_command(extra)}")
+        raise InputError(f"{user} needs {' and '.join(missing)}. Run: {install_command(extra)}")
 
 
-def _command(extra: str) -> str:
+def install_command(extra: str) -> str:
     """From where this copy came, since a package index may have another project of this name."""
     from urllib.request import url2pathname
 

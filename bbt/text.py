@@ -4,7 +4,8 @@ import re
 import unicodedata
 
 # Chinese, Japanese and Thai put no spaces between words, so each character counts as one.
-_UNSPACED = re.compile("([\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff])")
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
+_UNSPACED = re.compile(f"([{UNSPACED}])")
 _WRAPPING = "\"'`*\u201c\u201d\u2018\u2019 "
 
 

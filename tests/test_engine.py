@@ -139,7 +139,10 @@ def test_a_population_runs_no_operation_that_would_make_a_gpu_wait(architecture)
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3"])
 @pytest.mark.parametrize("capacity", [5, 100, 5000])
-def test_the_prefix_cache_changes_no_score_however_often_it_fills(architecture, capacity):
+def test_the_prefix_cache_changes_no_score_however_often_it_fills(
+    architecture, capacity, monkeypatch
+):
+    monkeypatch.setattr("bbt_backends.hf.prefixes._LONG_RUN", 4)
     backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
     rng, template = np.random.default_rng(0), "Read this with care: {text} It was {answer}."
     requests = [
@@ -170,6 +173,25 @@ def test_weights_that_fit_16_bits_give_float32_scores(architecture):
     backend = LocalBackend("tiny", *build(), device="cpu", dtype="float32")
     request = ScoreRequest(render(TEXTS[:3]), PHRASES, population(backend.facts))
     assert backend.score(request) == pytest.approx(stock_scores(*build(), request), abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "bert", "gpt2", "qwen2", "t5", "bart"])
+def test_soft_words_sit_on_their_tokens(architecture):
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="float32")
+    texts = render(["it was so", "film"], "Note: {text} and it was so {answer}, it is.")
+    words = ("Note", 0), ("it", 0), ("so", 0), ("it", 1), ("absent", 0)
+    placement = Placement((1000,), backend.facts.start_tokens, words=words)
+    offsets = np.random.default_rng(0).normal(0, 0.1, (2, 6, backend.facts.width)).astype("f4")
+    request = ScoreRequest(texts, PHRASES, Population(SoftPrompt(placement, offsets)))
+    assert backend.score(request) == pytest.approx(
+        stock_scores(*tiny.build(architecture), request), abs=1e-3
+    )
+    one = backend.prepare(request)[0].passes[0]
+    marked = [
+        backend.encoder.text.decode(one.ids[at : at + 1]).strip().lower() for at, _ in one.marks[1:]
+    ]
+    assert marked == ["note", "it", "so", "it"][: 3 if architecture in ("gpt2", "qwen2") else 4]
+    assert one.marks[2][0] > one.marks[1][0] + 4  # the template's word, and not the row's
 
 
 def test_every_tuned_architecture_is_tested():

@@ -18,6 +18,11 @@ from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.ensemble import Ensemble
 from bbt.prompts.file import load_prompt, save_prompt
 from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.rewriter import Rewriter
+from bbt.prompts.spans import Spans
+from bbt.prompts.tagger import Tagger
+from bbt.prompts.template import Template
+from bbt.prompts.verbalizer import Verbalizer
 from fakes import make_rows
 from server import error, texts_of
 from serving import BBT, served
@@ -109,6 +114,28 @@ def test_a_hosted_program_needs_only_openai(traits, serve, tmp_path):
     assert server.url not in (runs[0] / "tuned.py").read_text()
 
 
+def test_a_program_holds_rewriters_rules_votes_and_spans(serve, tmp_path):
+    server, runs = serve(), [tmp_path / name for name in "abcd"]
+    rewriter = Rewriter(("capital",), {"row": "line"}, {"kind": {"sort": 1.0}}, 1, leading=True)
+    hosted(server, runs[0], method="calibrate", holdout=0)
+    changed(runs[0], rewriter=rewriter)
+    for run, rows in zip(runs[1:], (ROWS, ITEMS, ROWS), strict=True):
+        hosted(server, run, rows, method="none", holdout=0)
+    (first, origin), (writer, text_origin) = load_prompt(runs[1]), load_prompt(runs[2])
+    reader = Verbalizer(labels=tuple("xyz"), words=tuple(zip("xyz")))
+    members, rule = (first, replace(first, instruction="Other.")), ((0, 0, 1), (0, 1, 1))
+    save_prompt(runs[1], Ensemble(members, (0.7, 0.3), "weighted", reader, rule), origin)
+    voters = tuple(replace(writer, instruction=text) for text in ("A.", "B.", "C."))
+    save_prompt(runs[2], Ensemble(voters, (0.2, 0.4, 0.4), "weighted", writer.reader), text_origin)
+    asking = replace(first, template=Template("Of {span}: {text} It was {answer}."))
+    save_prompt(runs[3], Tagger((asking,), Spans("text", 3, 2, {"long 2": 1.0})), origin)
+    cases = [*zip(runs, (NEW, NEW, NEW_ITEMS, NEW), strict=True)]
+    assert_same(cases, "numpy sklearn", OPENAI_BASE_URL=server.url, OPENAI_API_KEY="k")
+    assert any(line["entities"] for line in bbt.load(runs[3]).predict(NEW[:8]))
+    with pytest.raises(InputError, match="a rewriter of the row"):
+        bbt.export_prompt(runs[0], format="messages", out=tmp_path / "messages.json")
+
+
 def test_a_program_for_decisions(serve, tmp_path):
     hosted(server := serve(), tmp_path, model="decisions:m", method="calibrate")
     assert_same([(tmp_path, NEW)], "numpy", OPENAI_BASE_URL=server.url, OPENAI_API_KEY="k")
@@ -128,6 +155,7 @@ def folders(tmp_path_factory):
 
 
 SOFT = {"soft": {"dimension": 8, "population": 4, "text": "So then", "sigma": 1}}
+SOFT["ptuning"] = SOFT["soft"]
 SMALL = {"holdout": 0, "settings": SOFT, "dtype": "float32", "max_queries": 200}
 LABELS = {"template": "{text} It was {answer}.", "label_words": {"bad": ["bad", "very poor"]}}
 
@@ -144,7 +172,7 @@ def test_a_local_program_needs_only_transformers(folders, tmp_path):
     for name, folder in folders.items():
         runs, model = [tmp_path / f"{name}{i}" for i in range(3)], f"hf:{folder}"
         bbt.optimize(ROWS, model=model, out=runs[0], method="verbalizer", **SMALL, **LABELS)
-        bbt.optimize(ROWS, model=model, out=runs[1], method="soft", **SMALL, **LABELS)
+        bbt.optimize(ROWS, model=model, out=runs[1], method="ptuning", **SMALL, **LABELS)
         bbt.optimize(ITEMS, model=model, out=runs[2], method="soft", max_output_tokens=4, **SMALL)
         cases += [
             (runs[0], [*NEW[-3:], long]),

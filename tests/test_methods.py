@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bbt
+from bbt.cli.display import describe_result
 from bbt.methods import METHODS
 from bbt.methods.race import Racing
 from bbt.methods.surrogate import LinearScores
@@ -12,21 +13,10 @@ from fakes import (
     TEMPLATE,
     WIDTH,
     InstructedBackend,
-    ListingBackend,
     ScriptedBackend,
     make_rows,
 )
-
-SMALL = {name: {"dimension": 10, "tokens": 2} for name in ("bbt", "bbtv2")}
-SMALL["soft"] = {"dimension": 30}
-
-
-def backend_for(method):
-    if method in ("verbalizer", "templates", "ensemble"):
-        return ListingBackend(signal=0.3 if method == "verbalizer" else 2.5)
-    if method in METHODS and issubclass(METHODS[method], Racing):
-        return InstructedBackend(lambda text: 0.9 if text.preamble() else 0.6)
-    return ScriptedBackend()
+from scenarios import OTHERS, SMALL, scenario
 
 
 def run(backend, out, rows=None, **options):
@@ -34,16 +24,40 @@ def run(backend, out, rows=None, **options):
     return bbt.optimize(rows or make_rows(900), model=backend, out=out, **options)
 
 
-@pytest.mark.parametrize("method", [*METHODS, "bbt,soft", "soft,bbtv2,calibrate"])
-def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, tmp_path, write):
-    backend = backend_for(method)
-    if method == "templates":
-        backend = InstructedBackend(lambda text: 0.6 if "It was" in text.before[-1] else 0.9)
-    held = write("held.jsonl", make_rows(300, seed=1))
-    result = run(backend, tmp_path / "run", method=method, holdout=held, max_queries=20_000)
-    assert (result.verdict, result.methods) == ("better", tuple(method.split(",")))
-    assert result.usage.queries == backend.queries <= 20_000
-    assert bbt.load(tmp_path / "run", model=backend).evaluate(held)["score"] == result.best.score
+@pytest.mark.parametrize("method", [*METHODS, *OTHERS])
+def test_each_method_gains_and_its_saved_prompt_scores_as_reported(method, tmp_path):
+    case = scenario(method, tmp_path)
+    backend = case.backend()
+    result = case.run(backend, tmp_path / "run")
+    assert (result.verdict, ",".join(result.methods)) == ("better", case.method)
+    assert result.usage.queries == backend.queries <= case.queries
+    saved = bbt.load(tmp_path / "run", model=backend)
+    assert saved.evaluate(case.held)["score"] == pytest.approx(result.best.score)
+    column = "label" if result.labels else "output"
+    assert saved.predict(case.held[:5])[3][column] == saved.predict(case.held[3:4])[0][column]
+    assert describe_result(result, tmp_path)
+
+
+@pytest.mark.parametrize("method", [*METHODS, *OTHERS])
+def test_each_method_resumes_to_the_same_prompt_within_a_cap_on_tokens(method, tmp_path):
+    case = scenario(method, tmp_path)
+    small = {"holdout": case.held[:10], "max_queries": 700, "max_tokens": 70_000, "shots": 8}
+    small |= (
+        {"max_queries": 1500} if method in ("share", "soft,bbtv2,calibrate", "bbt,soft") else {}
+    )
+    whole, first, second = (case.backend() for _ in range(3))
+    expected = case.run(whole, tmp_path / "whole", **small)
+
+    def stop(_):
+        if first.queries >= whole.queries // 3:
+            raise KeyboardInterrupt
+
+    first.before_score = stop
+    with pytest.raises(KeyboardInterrupt):
+        case.run(first, tmp_path / "run", **small)
+    assert case.run(second, tmp_path / "run", **small).stages == expected.stages
+    assert len({(tmp_path / run / "prompt.json").read_text() for run in ("whole", "run")}) == 1
+    assert first.queries + second.queries == whole.queries
 
 
 @pytest.mark.parametrize("deep", [True, False])
@@ -84,14 +98,18 @@ def test_a_flat_generation_does_not_end_the_search(backend, tmp_path):
     assert run(backend, tmp_path, method="bbt", shots=16, max_queries=20_000).verdict == "better"
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("mine", "spans")])
 def test_a_model_that_says_nothing_gives_a_valid_prompt(method, tmp_path):
+    case = scenario(method, tmp_path)
     backend = InstructedBackend() if issubclass(METHODS[method], Racing) else ScriptedBackend()
     score = backend.score
     backend.score = lambda request, _: score(request) * 0
-    assert run(backend, tmp_path, method=method).verdict != "worse"
-    (prediction,) = bbt.load(tmp_path, model=backend).predict(make_rows(2)[:1])
-    assert prediction["probabilities"]["bad"] == pytest.approx(0.5, abs=0.02)
+    result = case.run(backend, tmp_path / "run", max_queries=2500)
+    assert result.verdict != "worse"
+    (prediction,) = bbt.load(tmp_path / "run", model=backend).predict(make_rows(2)[:1])
+    assert [*prediction["probabilities"].values()] == pytest.approx(
+        [1 / len(result.labels)] * len(result.labels), abs=0.02
+    )
 
 
 @pytest.mark.parametrize("method", ["calibrate", "soft", "verbalizer"])

@@ -48,7 +48,7 @@ Metric = Annotated[
     _option(
         "NAME",
         "For labels: accuracy, macro_f1, mcc, log_loss. For text: exact_match, contains, token_f1, "
-        "number_match, bleu, rouge_l, judge, or your own as FILE.py:FUNCTION.",
+        "number_match, bleu, rouge_l, span_f1, judge, or your own as FILE.py:FUNCTION.",
     ),
 ]
 Judge = Annotated[str | None, _option("SCHEME:NAME", "Marks free-text answers right or wrong.")]
@@ -90,7 +90,8 @@ def optimize(
         _option(
             "NAMES",
             "auto, none, or a chain of calibrate, verbalizer, templates, ape, reflect, demos, "
-            "reason, ensemble, soft, bbt, bbtv2.",
+            "reason, ensemble, soft, bbt, bbtv2, ptuning, mine, paraphrase, triggers, knowledge, "
+            "keywords, rewrite, transfer, pretrain, share, synthesize, compose, spans.",
         ),
     ] = None,
     assignments: Annotated[

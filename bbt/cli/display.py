@@ -198,7 +198,9 @@ def _describe_stages(result: "Result") -> list[str]:
 def _describe_changes(result: "Result") -> list[str]:
     best, lines = result.best, []
     if best.members:
-        lines.append(f"Ensemble, by {best.vote} vote:")
+        lines.append(
+            "Parts, joined by rule:" if best.vote == "rule" else f"Ensemble, by {best.vote} vote:"
+        )
         lines += [f"  {member.weight:.2f}  {member.template!r}" for member in best.members]
     elif best.template != result.baseline.template:
         lines.append(f"Template: {best.template!r}")
@@ -214,6 +216,8 @@ def _describe_changes(result: "Result") -> list[str]:
     if best.demos:
         picked = f", the nearest of {best.demos_stored:,}" * (best.demos_stored > best.demos)
         lines.append(f"Demonstrations: {best.demos} with each row{picked}.")
+    lines += [f"Rows are rewritten: {best.rewriting}."] * bool(best.rewriting)
+    lines += [f"It is put to up to {best.spans} spans of each row."] * bool(best.spans)
     if reasoning := best.reasoning:
         votes = f", by a vote of {reasoning.samples}" * (reasoning.samples > 1)
         lines.append(f"Reasoning: after {reasoning.trigger!r}{votes}.")

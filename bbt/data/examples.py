@@ -11,6 +11,7 @@ import numpy as np
 
 from bbt.arrays import Ints
 from bbt.data.cells import cell_text
+from bbt.data.entities import entity_answer, holds_entities
 from bbt.data.read import Table
 from bbt.errors import InputError
 from bbt.prompts.verbalizer import Label
@@ -152,9 +153,9 @@ def read_solved(table: Table, inputs: Sequence[str], column: str) -> Examples:
 
 
 def accepted_answers(table: Table, column: str) -> list[list[str]]:
-    found = []
+    found, tagged = [], holds_entities(table, column)
     for i, row in enumerate(table.rows):
-        cell = row.get(column)
+        cell = entity_answer(table, i, column) if tagged else row.get(column)
         cells = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
         if not (answers := [text for one in cells if (text := cell_text(one).strip())]):
             raise InputError(

@@ -65,6 +65,15 @@ class DataFile:
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from error
 
+    def lines(self) -> list[str]:
+        """Of a plain text file, without the empty ones."""
+        try:
+            check_size(self.path, self.path.stat().st_size)
+            with self._open() as file:
+                return [*filter(None, map(str.strip, file))]
+        except OSError as error:
+            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from error
+
     @cached_property
     def _encoding(self) -> str:
         from charset_normalizer import from_path

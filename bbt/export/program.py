@@ -7,11 +7,14 @@ from typing import Any, Protocol
 
 from bbt.data.cells import cell_text
 from bbt.prompts.demos import Demo, Demos
+from bbt.prompts.entities import listed_entities
 from bbt.prompts.layout import Layout
 from bbt.prompts.parser import Output, Parser, commonest
 from bbt.prompts.reasoning import Reasoning
 from bbt.prompts.reply import before_stop, without_thought
+from bbt.prompts.rewriter import Rewriter
 from bbt.prompts.similarity import grams, row_text
+from bbt.prompts.spans import Spans
 from bbt.prompts.template import Rendered, Template
 from bbt.prompts.ties import TIE_BREAK, drawn_label
 
@@ -39,9 +42,11 @@ class Program:
         names = {name: name if name in row else spelled[name.casefold()] for name in self._columns}
         inputs = {name: cell_text(row[own]).strip() for name, own in names.items()}
         first = self._members[0]
-        if first.parser:
-            output = first.output(inputs)
-            line = {"output": None if output.problem == "refused" else output.text}
+        if first.parser or self._prompt["spans"]:
+            output = self._written(inputs) if first.parser else self._tagged(inputs)
+            line: Data = {"output": None if output.problem == "refused" else output.text}
+            if not first.parser or first.parser.entities:
+                line["entities"] = listed_entities(line["output"])
             thought, problem = output.thought, output.problem
         else:
             texts = [member.texts(inputs) for member in self._members]
@@ -54,29 +59,49 @@ class Program:
         more = {"reasoning": thought, "problem": problem}
         return line | {name: text for name, text in more.items() if text}
 
+    def _written(self, row: dict[str, str]) -> Output:
+        weights = self._prompt["ensemble"]["weights"] if self._prompt["ensemble"] else ()
+        return commonest([member.output(row) for member in self._members], weights)
+
+    def _tagged(self, row: dict[str, str]) -> Output:
+        spans, (member,) = Spans(**self._prompt["spans"]), self._members
+        each = [member.scores(asked, member.texts(asked)) for asked in spans.questions(row)]
+        if not all(each):
+            return Output("", "refused")
+        # A reply with nothing to read shows no entity.
+        logits = [
+            [0.0] * len(own) if is_flat(own) else tilted(calibrated(own, member.data), member.data)
+            for own in each
+        ]
+        return Output(spans.tagged(row, self._prompt["labels"], logits))
+
     def _label(self, row: dict[str, str], texts: list[list[Rendered]]) -> tuple[Data, str | None]:
         each = [member.scores(row, own) for member, own in zip(self._members, texts, strict=True)]
         if not all(each):
             return {"label": None, "probabilities": {}}, "refused"
         pooling, labels = self._prompt["ensemble"], self._prompt["labels"]
         reader = pooling or self._members[0].data
-        scores = self._pooled(each) if pooling and not all(map(is_flat, each)) else each[0]
+        scores = self._pooled(each) if pooling else each[0]
         logprobs = calibrated(scores, reader)
-        tilted = added(logprobs, reader["tilt"] or [0.0] * len(labels))
+        choices = tilted(logprobs, reader)
         probabilities = dict(zip(labels, map(math.exp, logprobs), strict=True))
-        line = {"label": labels[tilted.index(max(tilted))], "probabilities": probabilities}
+        line = {"label": labels[choices.index(max(choices))], "probabilities": probabilities}
         return line, "unread" if is_flat(scores) else None
 
     def _pooled(self, each: list[Scores]) -> Scores:
-        pooling, pooled = self._prompt["ensemble"], [0.0] * len(each[0])
-        for member, scores, weight in zip(self._members, each, pooling["weights"], strict=True):
+        pooling, pooled = self._prompt["ensemble"], [0.0] * len(self._prompt["labels"])
+        rule = pooling["rule"] or [range(len(pooled))] * len(each)
+        if all(map(is_flat, each)):
+            return [each[0][place] for place in rule[0]]
+        voters = zip(self._members, each, pooling["weights"], rule, strict=True)
+        for member, scores, weight, places in voters:
             ballot = calibrated(scores, member.data)
             if pooling["vote"] == "majority":
                 top = math.nan if is_flat(ballot) else max(ballot)
                 ballot = [
                     (value == top) + pooling["tie_share"] * math.exp(value) for value in ballot
                 ]
-            pooled = added(pooled, ballot, weight)
+            pooled = added(pooled, [ballot[place] for place in places], weight)
         return pooled
 
 
@@ -89,7 +114,8 @@ class Member:
         if demos:
             demos = Demos(**demos | {"examples": tuple(Demo(**one) for one in demos["examples"])})
         reasoning = reasoning and Reasoning(**reasoning)
-        self.layout = Layout(Template(data["template"]), data["instruction"], demos, reasoning)
+        parts = demos, reasoning, data["rewriter"] and Rewriter(**data["rewriter"])
+        self.layout = Layout(Template(data["template"]), data["instruction"], *parts)
         self.parser = parser and Parser(**parser)
         varies = demos and demos.order != "given"
         self._nearest = Nearest([demo.row for demo in demos.examples]) if varies else None
@@ -187,6 +213,10 @@ def calibrated(scores: Scores, reader: Data) -> Scores:
     if reader["calibration"] and not is_flat(scores):
         scores = added(reader["calibration"]["bias"], scores, reader["calibration"]["scale"])
     return normalised(scores)
+
+
+def tilted(logprobs: Scores, reader: Data) -> Scores:
+    return added(logprobs, reader["tilt"]) if reader["tilt"] else logprobs
 
 
 def added(first: Sequence[float], second: Sequence[float], times: float = 1.0) -> Scores:

@@ -10,16 +10,19 @@ from bbt.export.target import Target
 from bbt.prompts.ensemble import TIE_SHARE, Answerer, Ensemble
 from bbt.prompts.formats import Feature, features_of
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.tagger import Tagger
 from bbt.prompts.verbalizer import Verbalizer
 from bbt.scoring.requests import requests_for, thinking
 from bbt.service.protocol import Facts
 
 # Long, and of no use to a reader, so they go to the end of the file.
-_BULKY = ("demos", "readout", "asking")
+_BULKY = ("demos", "rewriter", "readout", "asking")
 _ONLY_FOR = {
     Feature.NEAREST: ("Nearest",),
     Feature.REASONING: ("Reasoning", "_thought"),
     Feature.ENSEMBLE: ("_pooled",),
+    Feature.REWRITER: ("Rewriter",),
+    Feature.SPANS: ("Spans", "_tagged"),
     Feature.READOUT: ("_read_out",),
 }
 _FILE = '''"""A tuned prompt. It needs {needs}.
@@ -56,16 +59,18 @@ DETAILS = {details}
 def python_file(answerer: Answerer, target: Target, facts: Facts) -> str:
     members = [_member(member, target, facts) for member in answerer.members]
     details = [{name: member.pop(name) for name in _BULKY} for member in members]
-    writes, pooling = answerer.members[0].writes, None
+    writes, pooling = answerer.writes, Data()
     if isinstance(answerer, Ensemble):
         pooling = {"vote": answerer.vote, "weights": answerer.weights, "tie_share": TIE_SHARE}
-        pooling |= _fitted(answerer.verbalizer)
-    labels = () if writes else answerer.verbalizer.labels
+        pooling |= {} if writes else {"rule": answerer.rule, **_fitted(answerer.verbalizer)}
+    tagger = answerer if isinstance(answerer, Tagger) else None
+    labels = () if writes and not tagger else answerer.verbalizer.labels
     prompt = {
         "columns": answerer.columns,
         "labels": labels,
         "members": members,
-        "ensemble": pooling,
+        "ensemble": pooling or None,
+        "spans": tagger and asdict(tagger.spans),
     }
     runner, model = target.runner()
     imports, code = bundle(Program, runner, called="predict", needless=_needless(answerer))
@@ -89,7 +94,7 @@ def _needless(answerer: Answerer) -> set[str]:
     if first.writes:
         return needless | {"_label", "scores", "score"}
     writes = Feature.REASONING in has or first.verbalizer.from_text
-    return needless | {"Parser", "output", *["write"] * (not writes)}
+    return needless | {"Parser", "output", "_written", *["write"] * (not writes)}
 
 
 def _member(prompt: Prompt, target: Target, facts: Facts) -> Data:
@@ -100,6 +105,7 @@ def _member(prompt: Prompt, target: Target, facts: Facts) -> Data:
         "parser": asdict(prompt.parser) if prompt.writes else None,
         "reasoning": prompt.reasoning and asdict(prompt.reasoning),
         "demos": prompt.demos and asdict(prompt.demos),
+        "rewriter": prompt.rewriter and asdict(prompt.rewriter),
         "readout": None,
         "asking": target.asking(requests_for(prompt, blank, facts)[-1]),
     }

@@ -9,13 +9,25 @@ from bbt.errors import InputError, explain
 from bbt.methods.ape import Ape
 from bbt.methods.base import Method
 from bbt.methods.calibrate import Calibrate
+from bbt.methods.compose import Compose
 from bbt.methods.demos import Demonstrations
 from bbt.methods.ensemble import Ensembling
+from bbt.methods.keywords import Keywords
+from bbt.methods.knowledge import Knowledge
+from bbt.methods.mine import Mine
 from bbt.methods.papers import Bbt, BbtV2
+from bbt.methods.paraphrase import Paraphrase
+from bbt.methods.pretrain import Pretrain
 from bbt.methods.reason import Reason
 from bbt.methods.reflect import Reflect
-from bbt.methods.soft import Soft
+from bbt.methods.rewrite import Rewrite
+from bbt.methods.share import Share
+from bbt.methods.soft import PTuning, Soft
+from bbt.methods.spans import SpanSearch
+from bbt.methods.synthesize import Synthesize
 from bbt.methods.templates import Templates
+from bbt.methods.transfer import Transfer
+from bbt.methods.triggers import Triggers
 from bbt.methods.verbalizer import Verbalize
 
 METHODS: dict[str, type[Method]] = {
@@ -30,6 +42,19 @@ METHODS: dict[str, type[Method]] = {
     "bbt": Bbt,
     "bbtv2": BbtV2,
     "soft": Soft,
+    "ptuning": PTuning,
+    "mine": Mine,
+    "paraphrase": Paraphrase,
+    "triggers": Triggers,
+    "knowledge": Knowledge,
+    "keywords": Keywords,
+    "rewrite": Rewrite,
+    "transfer": Transfer,
+    "pretrain": Pretrain,
+    "share": Share,
+    "synthesize": Synthesize,
+    "compose": Compose,
+    "spans": SpanSearch,
 }
 
 

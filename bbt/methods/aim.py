@@ -1,5 +1,6 @@
 """What a soft search for labels measures. Scores are (..., training rows, labels)."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,8 +13,34 @@ from bbt.scoring.losses import cross_entropy, cross_entropy_gradient
 from bbt.scoring.trial import LabelTrial, Trial
 
 
+class Aim(ABC):
+    @abstractmethod
+    def queries(self, train: int, selection: int) -> int:
+        """Of this many calls on the training and selection rows."""
+
+    @abstractmethod
+    def scores(self, soft: Population) -> Floats: ...
+
+    @abstractmethod
+    def start(self) -> Floats: ...
+
+    @abstractmethod
+    def prepared(self, scores: Floats) -> Floats:
+        """Without what a fit can mend afterwards. It is linear, so it also takes differences."""
+
+    @abstractmethod
+    def loss(self, prepared: Floats) -> Floats: ...
+
+    @abstractmethod
+    def gradient(self, prepared: Floats) -> Floats: ...
+
+    @abstractmethod
+    def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
+        """The selection loss and trial of one member, which had these training scores."""
+
+
 @dataclass(frozen=True)
-class Aim:
+class TaskAim(Aim):
     """Cross-entropy of scores that are softened by `sharpness`. If it `calibrates`, no query is
     spent on learning a bias.
     """
@@ -23,6 +50,9 @@ class Aim:
     sharpness: float
     calibrates: bool
 
+    def queries(self, train: int, selection: int) -> int:
+        return self.search.queries(train, selection)
+
     def scores(self, soft: Population) -> Floats:
         return self.search.evaluator.population(self.prompt, soft, self.search.train.rows)
 
@@ -30,7 +60,6 @@ class Aim:
         return self.search.evaluator.scores(self.prompt, self.search.train.rows)
 
     def prepared(self, scores: Floats) -> Floats:
-        """Without what a fit can mend afterwards. It is linear, so it also takes differences."""
         return centre(scores) if self.calibrates else scores
 
     def loss(self, prepared: Floats) -> Floats:
@@ -41,7 +70,6 @@ class Aim:
         return self.sharpness * cross_entropy_gradient(self._logits(prepared), targets)
 
     def check(self, soft: Population, scores: Floats) -> tuple[float, Trial]:
-        """The selection loss and trial of one member, which had these training scores."""
         train, selection = self.search.train, self.search.selection
         found = self.search.evaluator.population(self.prompt, soft, selection.rows)[0]
         prompt, logits = replace(self.prompt, soft=soft.member(0)), found

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from bbt.data.examples import Examples
 from bbt.methods import proposals
@@ -16,6 +15,7 @@ from bbt.methods.finals import open_race
 from bbt.methods.instructing import TRIES, Brief, Instructing, Writer
 from bbt.methods.proposals import Solved
 from bbt.methods.race import field_size, least_queries
+from bbt.methods.settings import Texts
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.template import Rendered
@@ -34,12 +34,7 @@ class Ape(Instructing):
     candidates: int = Field(24, ge=0, le=500)
     resamples: int = Field(8, ge=0, le=500)
     rounds: int = Field(2, ge=1, le=20)
-    instructions: tuple[str, ...] = ()
-
-    @field_validator("instructions", mode="before")
-    @classmethod
-    def _take_one(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+    instructions: Texts = ()
 
     @property
     def needs_proposer(self) -> bool:

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -18,7 +19,10 @@ from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.scoring.evaluator import Evaluator
 from bbt.scoring.examiner import Exam, Examiner, LabelExaminer
+from bbt.scoring.metrics import METRICS
 from bbt.scoring.requests import usage_of
+from bbt.scoring.text_examiners import LikelihoodExaminer, open_examiner
+from bbt.scoring.text_metrics import TEXT_METRICS
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway, estimate
 from bbt.service.protocol import Backend, Capability, GenerateRequest, Request
@@ -29,6 +33,7 @@ class Search:
     """One stage's rows, evaluator, proposer and allowance.
 
     `incumbent` is the result so far. With `must_gain`, the stage's own is dropped if no better.
+    `is_held_out` lets a method keep copies of the verdict's rows out of other data that it uses.
     """
 
     def __init__(
@@ -41,7 +46,8 @@ class Search:
         must_gain: bool,
         proposer: Gateway | None,
         allowance: Usage,
-        stage: int,
+        name: str,
+        is_held_out: Callable[[Mapping[str, str]], bool],
     ) -> None:
         gateway = board.gateway
         self.board, self.metric = board, board.examiner.metric
@@ -51,7 +57,26 @@ class Search:
         self.facts, self.proposer = gateway.backend.facts, proposer
         self._gateway = gateway
         self._end = gateway.ledger.asked + allowance
-        self._stage, self._allowance = stage, allowance
+        self._name, self._allowance, self.is_held_out = name, allowance, is_held_out
+
+    def aside(self, start: Prompt, train: Examples, selection: Examples) -> "Search":
+        """A search on another task, which draws on this one's allowance."""
+        metric = TEXT_METRICS["token_f1"] if start.writes else METRICS["accuracy"]
+        gateway, other = self._gateway, copy(self)
+        likelihood = self.board.likelihood and LikelihoodExaminer(gateway)
+        other.board = Board(gateway, open_examiner(gateway, metric, None), likelihood)
+        other.metric, other.incumbent, other.must_gain = metric, start, False
+        other.train, other.selection = train, selection
+        return other
+
+    def pace(self, prompt: Prompt, rows: Inputs) -> None:
+        """Leaves only as many queries as the tokens pay for, if each is like these."""
+        usage = self._gateway.priced(usage_of(self._gateway.backend, prompt, rows))
+        left = range(1, self.queries_left + 1)
+        fitting = bisect_left(
+            left, True, key=lambda n: not self._affords(usage.times(n / usage.queries))
+        )
+        self._end -= Usage(len(left) - fitting)
 
     @property
     def evaluator(self) -> Evaluator:
@@ -60,19 +85,24 @@ class Search:
         return self.board.examiner.evaluator
 
     @property
+    def fills_masks(self) -> bool:
+        return Capability.MASK_FILLING in self.facts.capabilities
+
+    @property
     def queries_left(self) -> int:
         return self._end.queries - self._gateway.ledger.asked.queries - self.held_back
 
-    def affords(self, *, train: int = 0, selection: int = 0) -> bool:
-        """Whether this many more calls on the training and selection rows fit."""
-        return train * len(self.train) + selection * len(self.selection) <= self.queries_left
+    def queries(self, train: int, selection: int) -> int:
+        """Of this many calls on the training and selection rows."""
+        return train * len(self.train) + selection * len(self.selection)
 
     def affords_scoring(self, prompt: Prompt, rows: Inputs) -> bool:
         new = self.evaluator.memory.unasked(prompt, rows)
         return self._affords(self._gateway.priced(usage_of(self._gateway.backend, prompt, new)))
 
-    def affords_request(self, gateway: Gateway, request: Request) -> bool:
-        return self._affords(gateway.priced(estimate(gateway.backend, request)))
+    def affords_request(self, gateway: Gateway, *requests: Request) -> bool:
+        usage = sum((estimate(gateway.backend, request) for request in requests), Usage())
+        return self._affords(gateway.priced(usage))
 
     def propose(self, request: GenerateRequest) -> list[str]:
         """The proposer's replies to as many of the first texts as the allowance pays for."""
@@ -118,7 +148,7 @@ class Search:
         Linear algebra differs in its last bits between machines and thread counts. Without this,
         a resume would ask for slightly different prompts and buy them all again.
         """
-        return self._gateway.checkpoint(f"{self._stage}/{name}", array)
+        return self._gateway.checkpoint(f"{self._name}/{name}", array)
 
 
 class Method(Record, ABC):
@@ -141,6 +171,19 @@ class Method(Record, ABC):
         """The method as it works on free text, if it does."""
         return None
 
+    def for_labels(self) -> "Method | None":
+        return self
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has the settings that `auto` cannot guess."""
+        return True
+
+    @property
+    def added_labels(self) -> tuple[str, ...]:
+        """Labels that it can teach although no row has them."""
+        return ()
+
     @property
     def makes(self) -> Features:
         """What it can add to a prompt, of the things that some export format cannot hold."""
@@ -154,7 +197,7 @@ class Method(Record, ABC):
         """The prompt in the form that is searched. It spends nothing, so a plan can size it."""
         return prompt
 
-    def largest(self, prompt: Prompt, train: Examples) -> Prompt:
+    def largest(self, prompt: Prompt, train: Examples) -> Answerer:
         """A prompt as long as any that the search may try, for the plan to size."""
         return prompt
 

@@ -22,6 +22,7 @@ class Board:
         self, gateway: Gateway, examiner: AnswerExaminer, likelihood: LikelihoodExaminer | None
     ) -> None:
         self.gateway, self.examiner, self.likelihood = gateway, examiner, likelihood
+        self.written: list[tuple[dict[str, str], str]] = []  # rows by a model, with their answers
         self._trials: list[Trial] = []
         self._standings: list[Sequence[Prompt]] = []
 

@@ -13,17 +13,20 @@ from bbt.methods.base import Search
 from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Entrant, Race, Racing
 from bbt.methods.templates import Templates, general
-from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote, ballots
+from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Rule, Vote, ballots
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.verbalizer import Calibration
+from bbt.prompts.verbalizer import Calibration, Verbalizer
 from bbt.scoring.calibration import fit_blend
 from bbt.scoring.evaluator import answered
-from bbt.scoring.trial import LabelTrial, Trial
+from bbt.scoring.text_metrics import MERIT
+from bbt.scoring.trial import LabelTrial, TextTrial, Trial
 
 _FEWEST_ROWS, _WORTHWHILE_ROWS = 16, 100
 # Members that a race has chosen are about equally good.
 _EVENNESS = 20.0
+# Wrong texts seldom agree. They count as spread over so many.
+_WRONG_ANSWERS = 10
 
 
 class Ensembling(Racing):
@@ -34,6 +37,9 @@ class Ensembling(Racing):
     candidates: int = Field(4, ge=1, le=50)
     vote: Vote = "weighted"
     gain: float = Field(0.01, ge=0, lt=1)
+
+    def for_text(self) -> "Ensembling":
+        return _TextEnsembling(**self.model_dump(exclude_unset=True))
 
     @property
     def queries_a_row(self) -> int:
@@ -80,27 +86,78 @@ class Ensembling(Racing):
         trials = {
             e: race.trial(e, depth) for e in field if e is field[0] or race.is_sound(e, depth)
         }
-        chosen, best = field[:1], trials[field[0]]
+        chosen, best, reader = field[:1], trials[field[0]], field[0].prompt.verbalizer
         # Two votes can only agree or tie, so a majority grows by two.
         step = 2 if self.vote == "majority" and self.members > 2 else 1
         while len(chosen) + step <= self.members and answered(best.results):
             others = combinations([e for e in trials if e not in chosen], step)
-            pooled = {m: self._pooled([trials[e] for e in (*chosen, *m)]) for m in others}
-            more = min(pooled, key=lambda m: round(pooled[m].loss, 9), default=None)
-            if more is None or pooled[more].loss > (1 - self.gain) ** step * best.loss:
+            joined = {
+                more: pooled([trials[e] for e in (*chosen, *more)], best.rows, reader, self.vote)
+                for more in others
+            }
+            more = min(joined, key=lambda m: round(joined[m].loss, 9), default=None)
+            if more is None or joined[more].loss > (1 - self.gain) ** step * best.loss:
                 break
-            chosen, best = [*chosen, *more], pooled[more]
+            chosen, best = [*chosen, *more], joined[more]
         return chosen, best
 
-    def _pooled(self, trials: Sequence[Trial]) -> Trial:
-        rows, kept = trials[0].rows, answered(*(trial.results for trial in trials))
-        parts = np.array([ballots(trial.results, self.vote) for trial in trials])
-        blended = parts if self.vote == "weighted" else parts.sum(axis=0, keepdims=True)
-        weights, bias = fit_blend(list(blended[:, kept]), rows.targets[kept], _EVENNESS)
-        weights = np.broadcast_to(weights, len(trials)) + 1e-12
-        members = tuple(trial.answerer.members[0] for trial in trials)
-        calibration = Calibration(scale=weights.sum(), bias=bias.tolist())
-        reader = members[0].verbalizer.but(calibration=calibration, readout=None)
-        weights /= weights.sum()
-        ensemble = Ensemble(members, tuple(weights.tolist()), self.vote, reader)
-        return LabelTrial(ensemble, rows, reader.read(np.tensordot(weights, parts, axes=1)))
+
+class _TextEnsembling(Ensembling):
+    """The members' written answers vote."""
+
+    rows: int = Field(RACE_ROWS, ge=8, le=10_000)
+
+    def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
+        examiner, rows = search.board.examiner, (search.selection + search.train).first(self.rows)
+        field: list[Prompt] = []
+        for one in (prompt, *(search.board.shortlist or general(prompt, search))):
+            field += [one] * (one.queries == 1 and one not in field and len(field) <= self._field)
+        depth = search.deepest(len(rows), lambda n: [(p, rows.first(n)) for p in field], examiner)
+        rows = rows.first(depth)
+        if not depth or not answered(*examiner.results([(one, rows) for one in field])):
+            return search.incumbent
+
+        def tried(members: tuple[Prompt, ...]) -> Trial:
+            # The log odds of being right are the best weights for voters who err apart.
+            merits = [
+                np.nanmean(own[:, MERIT]) for own in examiner.results([(m, rows) for m in members])
+            ]
+            odds = np.log(
+                (depth * np.array(merits) + 1)
+                * _WRONG_ANSWERS
+                / (depth * (1 - np.array(merits)) + 1)
+            )
+            weights = odds.clip(0.01) if self.vote == "weighted" else np.ones(len(members))
+            shares = tuple((weights / weights.sum()).round(9).tolist())
+            one = Ensemble(members, shares, self.vote, prompt.reader) if members[1:] else prompt
+            return TextTrial(one, rows, examiner.results([(one, rows)])[0], "overlap")
+
+        best = tried((prompt,))
+        # Two answers can only agree or differ, so the vote grows by two.
+        while len(chosen := best.answerer.members) + 2 <= self.members:
+            pairs = combinations([one for one in field if one not in chosen], 2)
+            trials = (tried((*chosen, *pair)) for pair in pairs)
+            more = max(trials, key=lambda trial: round(trial.score(search.metric), 9), default=best)
+            left = [1 - trial.score(search.metric) for trial in (best, more)]
+            if round(left[1] - (1 - self.gain) ** 2 * left[0], 9) >= 0:
+                break
+            best = more
+        return search.board.note(best)
+
+
+def pooled(
+    trials: Sequence[Trial], rows: Examples, reader: Verbalizer, vote: Vote, rule: Rule = ()
+) -> Trial:
+    """Of the trials' prompts together, with their weights and the pool's calibration fitted."""
+    kept = answered(*(trial.results for trial in trials))
+    parts = ballots([trial.results for trial in trials], vote, rule)
+    blended = parts if vote == "weighted" else parts.sum(axis=0, keepdims=True)
+    weights, bias = fit_blend(list(blended[:, kept]), rows.targets[kept], _EVENNESS)
+    weights = np.broadcast_to(weights, len(trials)) + 1e-12
+    members = tuple(trial.answerer.members[0] for trial in trials)
+    reader = reader.but(
+        calibration=Calibration(scale=weights.sum(), bias=bias.tolist()), readout=None
+    )
+    weights /= weights.sum()
+    ensemble = Ensemble(members, tuple(weights.tolist()), vote, reader, rule)
+    return LabelTrial(ensemble, rows, reader.read(np.tensordot(weights, parts, axes=1)))

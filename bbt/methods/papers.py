@@ -77,8 +77,8 @@ class Bbt(Method):
             turn.strategy.tell(points, losses)
             current = turn.keep_best(current, population, losses, generation)
             calls = (generation + 1) * self.population
-            last = calls + self.population > self.calls or not search.affords(
-                train=self.population, selection=2
+            last = calls + self.population > self.calls or (
+                search.queries(self.population, 2) > search.queries_left
             )
             if last or calls % self.select_every < self.population:
                 candidate = replace(prompt, soft=current)

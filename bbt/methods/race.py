@@ -23,12 +23,16 @@ _FIRST_ROWS, _FEWEST_FIRST_ROWS = 12, 4
 # Standard errors behind the leader at which a prompt is dropped whatever its rank.
 _HOPELESS = 3.0
 RACE_ROWS = 300
+# Templates differ more than instructions do, so fewer rows tell them apart.
+FIRST_TEMPLATE_ROWS = 6
 
 
 class Racing(Method):
     """A method that races candidates."""
 
     growth: ClassVar[Literal["repeats"]] = "repeats"
+    # To the training rows, so closely that these cannot judge them.
+    fits_candidates: ClassVar[bool] = False
 
     rows: int = Field(RACE_ROWS, ge=8, le=10_000)
     by: Literal["both", "metric", "likelihood"] = "both"
@@ -81,7 +85,8 @@ class Race(ABC):
         self.fits, self.metric, self._examiner = fits, examiner.metric, examiner
         self._by, self._search, self._first = method.by, search, prompt
         # Selection rows come first, since no candidate was made from them.
-        self.rows = (search.selection + search.train).first(method.rows)
+        rows = search.selection if method.fits_candidates else search.selection + search.train
+        self.rows = rows.first(method.rows)
         self._columns = examiner.columns(prompt)
         self._refused = np.zeros(len(self.rows), bool)
         self._as_used = cache(self._fit)

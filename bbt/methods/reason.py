@@ -124,7 +124,9 @@ class Reason(Racing):
             parts=parts,
             temperature=self.temperature,
         )
-        return Prompt(template, prompt.by_words().reader, prompt.instruction, reasoning=reasoning)
+        return replace(
+            prompt.by_words(), template=template, soft=None, demos=None, reasoning=reasoning
+        )
 
     def _best(self, race: Race) -> Entrant | None:
         return next((entrant for entrant in race.standings if entrant.prompt.reasoning), None)

@@ -7,8 +7,8 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bbt.arrays import Floats
-from bbt.methods.aim import Aim
-from bbt.methods.base import Search
+from bbt.methods.aim import Aim, TaskAim
+from bbt.methods.base import Method, Search
 from bbt.methods.prefix import Prefix
 from bbt.methods.soft_settings import SoftSettings
 from bbt.methods.strategy import Strategy
@@ -31,7 +31,7 @@ class Soft(SoftSettings):
     model's optimum. Distances are root mean squares of z, and so in units of a layer's scale.
     """
 
-    def for_text(self) -> Prefix:
+    def for_text(self) -> Method | None:
         return Prefix(**dict(self))
 
     def least_queries(self, train: int, selection: int) -> int:
@@ -41,14 +41,18 @@ class Soft(SoftSettings):
         return _WORTHWHILE_GENERATIONS * self.least_queries(max(train, 32), 0)
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
-        walk = _Walk(self, prompt, search, rng)
+        return self.walk(self.aim(prompt, search), prompt, search, rng)
+
+    def aim(self, prompt: Prompt, search: Search) -> TaskAim:
+        return TaskAim(prompt, search, self.sharpness, calibrates=not self.plain)
+
+    def walk(self, aim: Aim, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
+        walk, step = _Walk(self, aim, prompt, search, rng), aim.queries(self.population + _STEPS, 1)
         rival = search.board.trial(search.incumbent) if search.must_gain else None
         first_loss, best = least_loss, _ = walk.check()
         last_gain = 0
         for generation in count(1):
-            if generation - last_gain > self.patience or not search.affords(
-                train=self.population + _STEPS, selection=1
-            ):
+            if generation - last_gain > self.patience or step > search.queries_left:
                 break
             if walk.advance(generation):
                 loss, candidate = walk.check()
@@ -65,14 +69,20 @@ class Soft(SoftSettings):
         return search.board.note(best)
 
 
+class PTuning(Soft):
+    """`soft` on the template's own words, after P-tuning (Liu et al. 2021, arXiv:2103.10385)."""
+
+    text: str = ""
+    slots: str = "all"
+
+
 class _Walk:
     """The search's mean, the scores there, and the means to move it."""
 
     def __init__(
-        self, method: Soft, prompt: Prompt, search: Search, rng: np.random.Generator
+        self, method: Soft, aim: Aim, prompt: Prompt, search: Search, rng: np.random.Generator
     ) -> None:
         assert prompt.soft
-        aim = Aim(prompt, search, method.sharpness, calibrates=not method.plain)
         self._method, self._aim, self._start, self._search = method, aim, prompt.soft, search
         self._subspace = method.subspace(prompt.soft, search, rng)
         self._strategy = Strategy(
@@ -84,7 +94,7 @@ class _Walk:
             sigma=method.sigma,
             steered=True,
         )
-        self._objective = Objective(aim, method.penalty / len(search.train))
+        self._objective = Objective(aim, method.penalty / aim.queries(1, 0))
         self._scores = aim.start()
         self._model = LinearScores(method.dimension, *self._scores.shape)
         # The model's products are small, and idle BLAS threads would spin against the backend's.

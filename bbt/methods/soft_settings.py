@@ -9,6 +9,7 @@ from pydantic import Field
 
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
+from bbt.methods.slots import find_slots
 from bbt.methods.strategy import SOFT_NEEDS
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
@@ -22,6 +23,7 @@ class SoftSettings(Method, ABC):
     needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS
 
     text: str = "Consider the following text:\n"
+    slots: str = ""
     dimension: int = Field(500, ge=2, le=5000)
     population: int = Field(20, ge=4, le=1000)
     sigma: float = Field(0.1, gt=0)
@@ -33,7 +35,8 @@ class SoftSettings(Method, ABC):
 
     @property
     def makes(self) -> Features:
-        return {Feature.SOFT, *[Feature.INNER_SOFT, Feature.CALIBRATION] * (not self.plain)}
+        inner = [Feature.INNER_SOFT] * (bool(self.slots) or not self.plain)
+        return {Feature.SOFT, *inner, *[Feature.CALIBRATION] * (not self.plain)}
 
     def within(self, holds: Features) -> Self:
         return self.model_copy(update={"plain": self.plain or Feature.INNER_SOFT not in holds})
@@ -45,6 +48,9 @@ class SoftSettings(Method, ABC):
                 backend.tokenize(self.text), facts.start_tokens * (not self.plain)
             )
             soft = SoftPrompt.blank(placement, facts.width)
+        if self.slots:
+            template, words = find_slots(self.slots, prompt.template)
+            prompt, soft = replace(prompt, template=template), soft.on_words(words)
         if Capability.LAYER_INPUT in facts.capabilities and not self.plain:
             soft = soft.grown(len(facts.scales), at_slot=True)
         if not soft.placement.positions:

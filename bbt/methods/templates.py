@@ -2,10 +2,10 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from bbt.data.examples import Examples
 from bbt.errors import InputError
@@ -15,7 +15,9 @@ from bbt.methods.bank import around, bank, frames
 from bbt.methods.base import Search
 from bbt.methods.finals import open_race
 from bbt.methods.proposals import draw_examples, longest_examples
-from bbt.methods.race import Racing, field_size, least_queries
+from bbt.methods.race import FIRST_TEMPLATE_ROWS, Racing, field_size, least_queries
+from bbt.methods.rewording import FEWEST_CANDIDATES, padded
+from bbt.methods.settings import Texts
 from bbt.methods.variants import variants
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
@@ -24,11 +26,8 @@ from bbt.service.protocol import Backend, Capability, GenerateRequest
 
 log = logging.getLogger(__name__)
 
-_FEWEST_CANDIDATES, _WORTHWHILE_CANDIDATES = 2, 6
-_FIRST_ROWS = 6
+_WORTHWHILE_CANDIDATES = 6
 _EXAMPLES = 6
-# As many tokens as the bank or a written phrase can add to a template.
-_FILLER = "so " * (phrases.LONGEST_PHRASE // 2)
 
 
 class Templates(Racing):
@@ -36,13 +35,8 @@ class Templates(Racing):
 
     candidates: int = Field(12, ge=0, le=200)
     written: int = Field(4, ge=0, le=100)
-    templates: tuple[str, ...] = ()
+    templates: Texts = ()
     filters: bool = True
-
-    @field_validator("templates", mode="before")
-    @classmethod
-    def _take_one(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
 
     def for_text(self) -> Self:
         # A written phrase leads up to a label, and would not suit a sentence.
@@ -73,13 +67,13 @@ class Templates(Racing):
     def largest(self, prompt: Prompt, train: Examples) -> Prompt:
         own = (prompt.template, *map(Template, self.templates))
         longest = max(own, key=lambda template: (len(template.parts), len(template.text)))
-        return replace(prompt, template=Template(_FILLER + longest.text.removeprefix(_FILLER)))
+        return replace(prompt, template=padded(longest, phrases.LONGEST_PHRASE))
 
     def least_queries(self, train: int, selection: int) -> int:
-        return least_queries(_FEWEST_CANDIDATES + len(self.templates), _FIRST_ROWS)
+        return least_queries(FEWEST_CANDIDATES + len(self.templates), FIRST_TEMPLATE_ROWS)
 
     def worthwhile_queries(self, train: int, selection: int) -> int:
-        return least_queries(_WORTHWHILE_CANDIDATES, _FIRST_ROWS)
+        return least_queries(_WORTHWHILE_CANDIDATES, FIRST_TEMPLATE_ROWS)
 
     def most_queries(self, train: int, selection: int) -> int:
         count = self.candidates + len(self.templates)
@@ -93,9 +87,9 @@ class Templates(Racing):
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
         race, own = open_race(self, search, prompt), len(self.templates)
         # A fit needs about two rows of each label before it can tell prompts apart.
-        first = max(_FIRST_ROWS, 2 * len(prompt.reader.choices) * race.fits)
+        first = max(FIRST_TEMPLATE_ROWS, 2 * len(prompt.reader.choices) * race.fits)
         size = field_size(search.queries_left, self.candidates + own, first) - own
-        size = min(self.candidates, max(size, _FEWEST_CANDIDATES))
+        size = min(self.candidates, max(size, FEWEST_CANDIDATES))
         written = self._written(prompt, search, min(self.written, size // 3), rng)
         field = [replace(prompt, template=Template(text)) for text in self.templates]
         field += [*written, *general(prompt, search)[: size - len(written)]]
@@ -115,7 +109,7 @@ class Templates(Racing):
             draw_examples(prompt, search.train, _EXAMPLES, rng)
             for _ in range(phrases.TRIES * count)
         ]
-        masked, columns = Capability.MASK_FILLING in search.facts.capabilities, prompt.columns
+        masked, columns = search.fills_masks, prompt.columns
         between = masked and len(columns) == 2 and phrases.fills_gaps(search.proposer)
         answers = prompt.verbalizer.answers
         found = phrases.write(search, samples, answers, rng, between=between)[:count]

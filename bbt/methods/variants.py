@@ -17,8 +17,17 @@ def variants(template: Template) -> list[Template]:
     return [Template.of(parts) for parts in _variants(template.parts)]
 
 
+def tidied(template: Template) -> Template:
+    """With natural spacing."""
+    return Template.of(_spaced(template.parts))
+
+
+def _spaced(parts: list[str]) -> list[str]:
+    return [part if i % 2 else _LOOSE_SPACE.sub("", part) for i, part in enumerate(parts)]
+
+
 def _variants(parts: list[str]) -> Iterator[list[str]]:
-    spaced = [part if i % 2 else _LOOSE_SPACE.sub("", part) for i, part in enumerate(parts)]
+    spaced = _spaced(parts)
     tidy = _fitted_in(spaced)
     yield tidy
     yield from _reordered(spaced)

@@ -19,6 +19,7 @@ class Demo:
     row: dict[str, str]
     answer: int | str  # a label's place among the verbalizer's, or free text
     thought: str = ""  # shown by a prompt that reasons
+    written: bool = False  # by a model
 
 
 @dataclass(frozen=True)

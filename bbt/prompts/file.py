@@ -9,11 +9,14 @@ from pydantic import Field, JsonValue, NonNegativeFloat, model_validator
 
 from bbt.errors import InputError
 from bbt.prompts.demos import Demos
-from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Vote
+from bbt.prompts.ensemble import MOST_MEMBERS, Answerer, Ensemble, Rule, Vote
 from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.rewriter import Rewriter
 from bbt.prompts.soft import Placement, SoftPrompt
+from bbt.prompts.spans import Spans
+from bbt.prompts.tagger import Tagger
 from bbt.prompts.template import Template
 from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.storage import Document, Record, digest, read_document, write_document, write_whole
@@ -57,6 +60,7 @@ class _PromptEntry(Record):
     soft: _SoftEntry | None
     demos: Demos | None = None
     reasoning: Reasoning | None = None
+    rewriter: Rewriter | None = None
 
     @property
     def reader(self) -> Verbalizer | Parser:
@@ -93,7 +97,8 @@ class _PromptEntry(Record):
 class _EnsembleEntry(Record):
     vote: Vote
     weights: tuple[NonNegativeFloat, ...]
-    verbalizer: Verbalizer
+    verbalizer: Verbalizer | None
+    rule: Rule = ()
     others: tuple[_PromptEntry, ...] = Field(max_length=MOST_MEMBERS - 1)
 
 
@@ -101,6 +106,7 @@ class _PromptFile(_PromptEntry, Origin, Document):
     """An ensemble's first member stands where a single prompt does."""
 
     ensemble: _EnsembleEntry | None = None
+    spans: Spans | None = None
 
     @property
     def members(self) -> tuple[_PromptEntry, ...]:
@@ -108,10 +114,22 @@ class _PromptFile(_PromptEntry, Origin, Document):
 
     @model_validator(mode="after")
     def _check_members(self) -> Self:
-        if self.ensemble and len(self.ensemble.weights) != len(self.members):
+        if self.spans and (
+            self.ensemble
+            or not self.labels
+            or {*Template(self.template).columns} - {"text", "span"}
+        ):
+            raise ValueError("spans need one prompt, which labels a {span} of a {text}")
+        if not (pooling := self.ensemble):
+            return self
+        if len(pooling.weights) != len(self.members):
             raise ValueError("an ensemble needs one weight for each member")
-        if self.ensemble and any(m.labels != self.ensemble.verbalizer.labels for m in self.members):
+        labels = pooling.verbalizer.labels if pooling.verbalizer else ()
+        if not pooling.rule and any(member.labels != labels for member in self.members):
             raise ValueError("the members of an ensemble must have the same labels")
+        for member, places in zip(self.members, pooling.rule, strict=bool(pooling.rule)):
+            if not labels or len(places) != len(labels) or {*places} - {*range(len(member.labels))}:
+                raise ValueError("the rule must give each label one of each member's")
         return self
 
 
@@ -138,6 +156,7 @@ def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[st
             soft=soft,
             demos=prompt.demos,
             reasoning=prompt.reasoning,
+            rewriter=prompt.rewriter,
         )
 
     first, *others = map(entry, answerer.members)
@@ -146,10 +165,12 @@ def _serialise(answerer: Answerer, origin: Origin) -> tuple[_PromptFile, dict[st
         ensemble = _EnsembleEntry(
             vote=answerer.vote,
             weights=answerer.weights,
-            verbalizer=answerer.verbalizer,
+            verbalizer=None if answerer.writes else answerer.verbalizer,
+            rule=answerer.rule,
             others=tuple(others),
         )
-    return _PromptFile(**dict(origin), **dict(first), ensemble=ensemble), files
+    spans = answerer.spans if isinstance(answerer, Tagger) else None
+    return _PromptFile(**dict(origin), **dict(first), ensemble=ensemble, spans=spans), files
 
 
 def prompt_digest(answerer: Answerer, origin: Origin) -> str:
@@ -179,14 +200,15 @@ def load_prompt(path: Path) -> tuple[Answerer, Origin]:
     members = tuple(_load_member(path.parent, entry) for entry in content.members)
     origin = Origin(**{name: getattr(content, name) for name in Origin.model_fields})
     if pooling := content.ensemble:
-        return Ensemble(members, pooling.weights, pooling.vote, pooling.verbalizer), origin
-    return members[0], origin
+        reader = pooling.verbalizer or members[0].reader
+        return Ensemble(members, pooling.weights, pooling.vote, reader, pooling.rule), origin
+    return Tagger(members, content.spans) if content.spans else members[0], origin
 
 
 def _load_member(folder: Path, entry: _PromptEntry) -> Prompt:
     soft = _load_soft(folder, entry.soft) if entry.soft else None
-    template = Template(entry.template)
-    return Prompt(template, entry.reader, entry.instruction, soft, entry.demos, entry.reasoning)
+    parts = entry.demos, entry.reasoning, entry.rewriter
+    return Prompt(Template(entry.template), entry.reader, entry.instruction, soft, *parts)
 
 
 def _load_soft(folder: Path, entry: _SoftEntry) -> SoftPrompt:

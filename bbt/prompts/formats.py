@@ -7,6 +7,7 @@ from typing import Literal
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.filters import split_filters
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.tagger import Tagger
 
 Format = Literal["messages", "python", "peft"]
 
@@ -18,8 +19,10 @@ class Feature(StrEnum):
     NEAREST = "demonstrations that vary with the row"
     FILTERS = "filters in its template"
     REASONING = "a step of reasoning"
+    REWRITER = "a rewriter of the row"
+    SPANS = "a query for each span"
     SOFT = "soft vectors"
-    INNER_SOFT = "soft vectors in later layers, at the slot or after a start token"
+    INNER_SOFT = "soft vectors in later layers, in the template or after a start token"
 
 
 Features = Set[Feature]
@@ -32,7 +35,8 @@ HOLDS: dict[Format, Features] = {
 
 def features_of(answerer: Answerer) -> set[Feature]:
     found = {feature for member in answerer.members for feature in _features(member)}
-    return found | ({Feature.ENSEMBLE} if isinstance(answerer, Ensemble) else set())
+    whole = {Feature.ENSEMBLE: Ensemble, Feature.SPANS: Tagger}
+    return found | {feature for feature, kind in whole.items() if isinstance(answerer, kind)}
 
 
 def misfit(name: Format, features: Features) -> str:
@@ -50,8 +54,9 @@ def _features(prompt: Prompt) -> set[Feature]:
         Feature.NEAREST: prompt.demos and prompt.demos.order != "given",
         Feature.FILTERS: any(split_filters(name)[1] for name in prompt.template.parts[1::2]),
         Feature.REASONING: prompt.reasoning,
+        Feature.REWRITER: prompt.rewriter,
         Feature.SOFT: soft,
         Feature.INNER_SOFT: soft
-        and (len(soft.offsets) > 1 or soft.placement.at_slot or soft.placement.after),
+        and (len(soft.offsets) > 1 or not soft.placement.is_prefix or soft.placement.after),
     }
     return {feature for feature, present in has.items() if present}

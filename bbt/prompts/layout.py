@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.rewriter import Rewriter
 from bbt.prompts.template import Rendered, Template
 
 
@@ -14,6 +15,7 @@ class Layout:
     instruction: str
     demos: Demos | None
     reasoning: Reasoning | None
+    rewriter: Rewriter | None
 
     def render(
         self, row: Mapping[str, str], picked: Sequence[Demo], spell: Callable[[int | str], str]
@@ -26,6 +28,7 @@ class Layout:
         return replace(text, shown=shown, inline=self.demos.inline, shown_varies=varies)
 
     def _filled(self, row: Mapping[str, str], instruction: str = "") -> Rendered:
+        row = self.rewriter.rewritten(row, self.template.columns[0]) if self.rewriter else row
         text = self.template.fill(row, instruction)
         return self.reasoning.opening(text) if self.reasoning else text
 

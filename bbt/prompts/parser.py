@@ -1,7 +1,7 @@
 """Takes a free-text answer out of a written reply."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -38,6 +38,7 @@ class Parser:
     lines: bool = False
     whole: bool = False
     marks: str = ""
+    entities: bool = False  # the answer lists them
 
     def __post_init__(self) -> None:
         if not (0 < self.room <= MOST_ROOM and self.masks > 0):
@@ -86,9 +87,11 @@ class Parser:
         return Output(answer, problem or (None if answer else "unread"), thought)
 
 
-def commonest(outputs: Sequence[Output]) -> Output:
-    """The commonest answer. The first sample, which is the likeliest, settles a tie."""
+def commonest(outputs: Sequence[Output], weights: Sequence[float] = ()) -> Output:
+    """The answer with the most weight. The first output, which is the likeliest, settles a tie."""
     if len(outputs) == 1:
         return outputs[0]
-    votes = Counter(normal_answer(output.text) for output in outputs if output.text)
-    return max(outputs, key=lambda output: votes[normal_answer(output.text)])
+    votes: dict[str, float] = defaultdict(float)
+    for output, weight in zip(outputs, weights or [1] * len(outputs), strict=True):
+        votes[normal_answer(output.text)] += weight * bool(output.text)
+    return max(outputs, key=lambda output: round(votes[normal_answer(output.text)], 9))

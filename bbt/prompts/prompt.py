@@ -9,6 +9,7 @@ from bbt.prompts.demos import Demos
 from bbt.prompts.layout import Layout
 from bbt.prompts.parser import Parser
 from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.rewriter import Rewriter
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import SoftPrompt
 from bbt.prompts.template import Rendered, Template
@@ -25,6 +26,7 @@ class Prompt:
     soft: SoftPrompt | None = None
     demos: Demos | None = None
     reasoning: Reasoning | None = None
+    rewriter: Rewriter | None = None
 
     @property
     def verbalizer(self) -> Verbalizer:
@@ -56,12 +58,21 @@ class Prompt:
         return (self,)
 
     @property
+    def lead(self) -> "Prompt | None":
+        """The member from which a further search can go on, if one answers the task alone."""
+        return self
+
+    def jobs(self, rows: Inputs) -> list["Job"]:
+        """What each member is asked, to answer these rows."""
+        return [(self, rows)]
+
+    @property
     def columns(self) -> tuple[str, ...]:
         return self.template.columns
 
     def render(self, rows: Inputs) -> tuple[Rendered, ...]:
         """For a prompt that reasons, these texts open the thought."""
-        layout = Layout(self.template, self.instruction, self.demos, self.reasoning)
+        layout = Layout(self.template, self.instruction, self.demos, self.reasoning, self.rewriter)
         picks = self.demos.pick(rows) if self.demos else repeat(())
         return tuple(map(partial(layout.render, spell=self.reader.spell), rows, picks))
 
@@ -91,3 +102,6 @@ class Prompt:
         if (readout.words is None or not self.verbalizer.is_worded) and cues and all(cues):
             return plain.reading(words=cues, any_case=False)
         return plain
+
+
+Job = tuple[Prompt, Inputs]

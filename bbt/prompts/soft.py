@@ -8,24 +8,30 @@ import numpy as np
 
 from bbt.arrays import Floats
 
-SLOT_POSITIONS = 3
+SLOT_POSITIONS, MOST_WORDS = 3, 32
 
 
 @dataclass(frozen=True)
 class Placement:
     """Where soft vectors sit.
 
-    `tokens` are put into the input after its first `after` tokens, and each has a vector. With
+    `tokens` are put into the input after its first `after` tokens, and each has a vector. So has
+    each of `words` in the template's own text: a word, and how often it has occurred before. With
     `at_slot`, three more vectors go to the answer's slot and its neighbours.
     """
 
     tokens: tuple[int, ...]
     after: int = 0
     at_slot: bool = False
+    words: tuple[tuple[str, int], ...] = ()
 
     @property
     def positions(self) -> int:
-        return len(self.tokens) + SLOT_POSITIONS * self.at_slot
+        return len(self.tokens) + len(self.words) + SLOT_POSITIONS * self.at_slot
+
+    @property
+    def is_prefix(self) -> bool:
+        return not (self.at_slot or self.words)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +45,14 @@ class SoftPrompt:
     def blank(cls, placement: Placement, width: int) -> "SoftPrompt":
         """The placement's tokens as they are."""
         return cls(placement, np.zeros((1, placement.positions, width), np.float32))
+
+    def on_words(self, words: tuple[tuple[str, int], ...]) -> "SoftPrompt":
+        """With vectors for these words of the template. New ones get zeros."""
+        first, had = len(self.placement.tokens), self.placement.words
+        places = [first + had.index(word) if word in had else -1 for word in words]
+        places = [*range(first), *places, *range(first + len(had), self.placement.positions)]
+        spare = np.pad(self.offsets, ((0, 0), (0, 1), (0, 0)))
+        return SoftPrompt(replace(self.placement, words=words), spare[:, places])
 
     def grown(self, layers: int, *, at_slot: bool = False) -> "SoftPrompt":
         """The same prompt with room, filled with zeros, for more layers or the slot."""

@@ -9,6 +9,7 @@ from bbt.errors import InputError
 from bbt.prompts.filters import bare, read_field, split_filters
 
 SLOT = "answer"
+TEMPLATE_WORD = re.compile(r"\w+|[^\w\s]")
 _BRACES = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 # A reply may begin after a line, a sentence, or what clings to the row, such as a closing quote.
 _BREAK = re.compile(r"\n|[.?!]['\")]*\s|^\S*")
@@ -52,7 +53,7 @@ class Rendered:
     @property
     def lead(self) -> str:
         """The unfinished sentence before the answer: "It was " in "{text} It was {answer}"."""
-        return self.before[-1][_reply_start(self.before[-1]) :]
+        return self.before[-1][reply_start(self.before[-1]) :]
 
     @property
     def next_row(self) -> tuple[str, ...]:
@@ -71,6 +72,20 @@ class Rendered:
             return tuple(part[:characters] if i % 2 else part for i, part in enumerate(parts))
 
         return replace(self, before=shorten(self.before), after=shorten(self.after))
+
+    def swapped(self, word: str, earlier: int, other: str) -> "Rendered":
+        """With `other` where the template's own text has `word`, after `earlier` times of it."""
+        halves = [list(self.before), list(self.after)]
+        places = (
+            (half, i, found)
+            for half in halves
+            for i in range(0, len(half), 2)
+            for found in TEMPLATE_WORD.finditer(half[i])
+            if found[0] == word
+        )
+        for half, i, found in list(places)[earlier : earlier + 1]:
+            half[i] = half[i][: found.start()] + other + half[i][found.end() :]
+        return replace(self, before=tuple(halves[0]), after=tuple(halves[1]))
 
     def instructed(self, more: str) -> "Rendered":
         """With a further line of instruction."""
@@ -159,7 +174,11 @@ class Template:
     def led_by(self, words: str) -> "Template":
         """With these words, on a line of their own, in place of the slot's unfinished sentence."""
         *parts, lead = self._halves[0] if self.ends_in_slot else self._without_slot()
-        return Template.of([*parts, f"{lead[: _reply_start(lead)].rstrip()}\n{words} ", SLOT, "."])
+        return Template.of([*parts, f"{lead[: reply_start(lead)].rstrip()}\n{words} ", SLOT, "."])
+
+    def with_text(self, place: int, text: str) -> "Template":
+        """With this in the place of one of its `parts`."""
+        return Template.of([text if i == place else part for i, part in enumerate(self.parts)])
 
     def unfiltered(self) -> "Template":
         return Template.of([split_filters(p)[0] if i % 2 else p for i, p in enumerate(self.parts)])
@@ -179,7 +198,7 @@ class Template:
         return Rendered(instruction, before, after)
 
 
-def _reply_start(lead: str) -> int:
+def reply_start(lead: str) -> int:
     return max(found.end() for found in _BREAK.finditer(lead))
 
 

@@ -24,6 +24,13 @@ class Change(Record):
     after: str
 
 
+class Written(Record):
+    """A row that a model wrote, and that the search learned from."""
+
+    inputs: dict[str, str]
+    answer: str
+
+
 class Changes(Record):
     count: int = 0
     shown: tuple[Change, ...] = ()
@@ -41,26 +48,34 @@ class Evidence(Document):
     """The pairs are (baseline, winner). `confusion` holds the winner's (right, given, rows)."""
 
     prompts: tuple[tuple[str, ...], tuple[str, ...]]
+    written: tuple[Written, ...] = ()
     mended: Changes = Changes()
     broken: Changes = Changes()
     confusion: tuple[tuple[str, str, int], ...] = ()
     reliability: tuple[tuple[Bin, ...], ...] = ()
 
 
-def gather(baseline: Answerer, winner: Answerer, cases: Sequence[Sequence[Case]]) -> Evidence:
+def gather(
+    baseline: Answerer,
+    winner: Answerer,
+    cases: Sequence[Sequence[Case]],
+    written: Sequence[tuple[dict[str, str], str]],
+) -> Evidence:
     """`cases` are both prompts', on the same rows, if any were held out."""
     prompts = _shown(baseline), _shown(winner)
+    made = tuple(Written(inputs=row, answer=answer) for row, answer in written)
     if not cases:
-        return Evidence(prompts=prompts)
+        return Evidence(prompts=prompts, written=made)
     old, new = (
         [_by_label(case, one) for case in own]
         for one, own in zip((baseline, winner), cases, strict=True)
     )
     pairs = sorted(zip(old, new, strict=True), key=lambda pair: -abs(pair[1].merit - pair[0].merit))
-    labelled = not baseline.members[0].writes
+    labelled = not baseline.writes
     counts = Counter((case.right, case.given) for case in new if labelled)
     return Evidence(
         prompts=prompts,
+        written=made,
         mended=_changes([pair for pair in pairs if pair[1].merit > pair[0].merit]),
         broken=_changes([pair for pair in pairs if pair[1].merit < pair[0].merit]),
         confusion=tuple((*pair, rows) for pair, rows in counts.most_common()),
@@ -72,6 +87,7 @@ def _shown(answerer: Answerer) -> tuple[str, ...]:
     """Each member as plain text, with its columns' names in their places."""
     texts = []
     for member in answerer.members:
+        member = replace(member, rewriter=None)
         (text,) = member.render([{name: f"{{{name}}}" for name in member.columns}])
         text = member.reasoning.concluding(text, "{thought}") if member.reasoning else text
         texts.append("{answer}".join(text.plain()))
@@ -80,7 +96,7 @@ def _shown(answerer: Answerer) -> tuple[str, ...]:
 
 def _by_label(case: Case, answerer: Answerer) -> Case:
     """A winner may have other words for the labels."""
-    if answerer.members[0].writes:
+    if answerer.writes:
         return case
     labels, words = answerer.verbalizer.labels, answerer.verbalizer.choices
     right, given = (cell_text(labels[words.index(word)]) for word in (case.right, case.given))

@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from bbt.prompts.ensemble import Answerer, Ensemble, Vote
 from bbt.prompts.formats import Format
 from bbt.prompts.reasoning import Reasoning
+from bbt.prompts.tagger import Tagger
 from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.scoring.verdict import Difference, Verdict
 from bbt.service.budget import Caps, Price, Role, Usage
@@ -64,7 +65,7 @@ class PerRow(Record):
     def of(cls, bill: Bill, rows: int, answerer: Answerer) -> "PerRow":
         tokens, cost = bill.input_tokens + bill.output_tokens, bill.cost_usd
         return cls(
-            queries=bill.queries // rows,
+            queries=-(-bill.queries // rows),
             tokens=round(tokens / rows),
             cost_usd=cost and cost / rows,
             is_bound=any(m.writes or m.reasoning for m in answerer.members),
@@ -90,32 +91,41 @@ class Scored(Record):
     label_words: tuple[tuple[str, ...], ...]
     demos: int  # shown with each row
     demos_stored: int
+    demos_written: int  # by a model
+    rewriting: str  # what is done to a row first, in words
+    spans: int  # the most that are asked about in a row
     calibrated: bool
     soft_vectors: int
     readout_tokens: int
     cues: tuple[tuple[str, ...], ...]  # the words that tell a readout most of each label
     reasoning: Reasoning | None
-    vote: Vote | None = None
+    vote: Vote | Literal["rule"] | None = None
     members: tuple[Member, ...] = ()
 
     @classmethod
     def of(cls, answerer: Answerer, score: float | None = None, unread: int = 0) -> "Scored":
         prompt, pooling = answerer.members[0], dict[str, Any]()
-        readout = None if prompt.writes else prompt.verbalizer.readout
+        reader = (answerer.lead or answerer).reader
+        words, readout = (
+            (reader.words, reader.readout) if isinstance(reader, Verbalizer) else ((), None)
+        )
         if isinstance(answerer, Ensemble):
             members = [
                 Member(instruction=one.instruction, template=one.template.text, weight=weight)
                 for one, weight in zip(answerer.members, answerer.weights, strict=True)
             ]
-            pooling = {"vote": answerer.vote, "members": members}
+            pooling = {"vote": "rule" if answerer.rule else answerer.vote, "members": members}
         return cls(
             score=score,
             unread=unread,
             instruction=prompt.instruction,
             template=prompt.template.text,
-            label_words=() if prompt.writes else prompt.verbalizer.words,
+            label_words=words,
             demos=prompt.demos.count if prompt.demos else 0,
             demos_stored=len(prompt.demos.examples) if prompt.demos else 0,
+            demos_written=sum(d.written for d in prompt.demos.examples) if prompt.demos else 0,
+            rewriting=prompt.rewriter.summary if prompt.rewriter else "",
+            spans=answerer.queries if isinstance(answerer, Tagger) else 0,
             calibrated=prompt.is_calibrated,
             soft_vectors=prompt.soft.offsets[..., 0].size if prompt.soft else 0,
             readout_tokens=len(readout.tokens) if readout else 0,
@@ -131,6 +141,7 @@ class RowCounts(Record):
     holdout: int
     cut: int
     refused: int
+    written: int  # by a model
 
 
 class Seconds(Record):

@@ -36,6 +36,11 @@ def findings(result: "Result") -> list[str]:
             lines.append(
                 f"The interval is wider because this is look {result.looks} at these rows."
             )
+    if result.rows.written:
+        lines.append(
+            f"The search also learned from {result.rows.written:,} model-written rows. None was "
+            "held out."
+        )
     if result.baseline.unread or result.best.unread:
         some = (
             f"{result.baseline.unread:,} of the baseline's replies and {result.best.unread:,} of "

@@ -3,15 +3,15 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from bbt.data.cells import cell_text
+from bbt.data.entities import as_list, holds_entities
 from bbt.data.read import Table
 from bbt.errors import InputError
 from bbt.methods.bank import frames
 from bbt.prompts.template import SLOT, Template
-from bbt.prompts.verbalizer import LONGEST_LIST, Label, Verbalizer
+from bbt.prompts.verbalizer import LONGEST_LIST
 from bbt.runs.options import Options
 from bbt.text import fold
 
@@ -34,6 +34,9 @@ def choose_template(
     else:
         text = options.task == "generate"
         columns = [name for name in table.columns if name not in (label, group)]
+        if holds_entities(table, label):
+            # Tokens repeat the text, and tags the answer.
+            columns = [c for c in columns if any(as_list(r.get(c)) is None for r in table.rows)]
         template = _plain_template(_shown_columns(table, columns, answers, text=text), text=text)
     mend = "Change the template, or rename the column."
     if any(table.find(column, mend) == label for column in template.columns):
@@ -44,7 +47,13 @@ def choose_template(
     return template
 
 
-def choose_instruction(options: Options, choices: Sequence[str]) -> str:
+def choose_instruction(options: Options, choices: Sequence[str], types: Sequence[str]) -> str:
+    """`types` are those of entities, if the answers list such."""
+    if types and options.template is None and options.instruction is None:
+        return (
+            'List the named entities as "name (type); name (type)", or write "none". The types '
+            f"are: {', '.join(types)}."
+        )
     listed = ", ".join(choices)
     if options.template is None and options.instruction is None and 0 < len(listed) <= LONGEST_LIST:
         return f"Classify the text as one of: {listed}."
@@ -100,30 +109,3 @@ def _plain_template(columns: Sequence[str], *, text: bool) -> Template:
         return frames(columns, masked=False)[0]
     lines = [f"{name}: {{{name}}}" if len(columns) > 1 else f"{{{name}}}" for name in columns]
     return Template("\n".join([*lines, "Label: {answer}."]))
-
-
-def choose_words(
-    labels: tuple[Label, ...], names: Sequence[str], given: Mapping[Any, Sequence[str] | str]
-) -> Verbalizer:
-    """Words that the user gives count as written. Labels' own names count in any case.
-
-    `names` are those that a dataset has for its numbered classes.
-    """
-    named: dict[object, str] = dict(enumerate(names))
-    words: dict[str, tuple[str, ...]] = {
-        fold(cell_text(label)): (named.get(label) or cell_text(label),) for label in labels
-    }
-    for label, own in given.items():
-        if fold(cell_text(label)) not in words:
-            raise InputError(
-                f"--label-words names {label!r}, which is not a label. The labels are "
-                f"{', '.join(map(repr, labels[:20]))}."
-            )
-        stripped = [word.strip() for word in ([own] if isinstance(own, str) else own)]
-        if not stripped or not all(stripped):
-            raise InputError(f"--label-words gives {label!r} no word, or an empty one.")
-        words[fold(cell_text(label))] = tuple(dict.fromkeys(stripped))
-    verbalizer = Verbalizer(labels=labels, words=tuple(words.values()), any_case=not given)
-    if twice := [word for word in verbalizer.answers if verbalizer.answers.count(word) > 1]:
-        raise InputError(f"--label-words makes {twice[0]!r} stand for two labels.")
-    return verbalizer

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bbt.errors import InputError
 from bbt.export.target import formats_of
-from bbt.methods import METHODS, make_method
 from bbt.methods.base import Method
 from bbt.methods.race import RACE_ROWS
-from bbt.prompts.formats import HOLDS, Feature, features_of, misfit
+from bbt.prompts.formats import Feature, features_of, misfit
 from bbt.runs.models import Models, check_answers
 from bbt.runs.options import Options
 from bbt.runs.task import Task
@@ -16,24 +15,6 @@ from bbt.service.protocol import Capability, Facts
 
 Chain = tuple[str, ...]
 _SCORES = {Capability.CHOSEN_TOKENS, Capability.LIKELIHOOD}
-
-
-def check_methods(options: Options) -> None:
-    """Refuse unknown methods and settings before a model is loaded."""
-    named = () if options.method in (("auto",), ("none",)) else options.method
-    for name in (*named, *options.settings):
-        make_method(name, options.settings)
-    for name in named[:-1]:
-        if METHODS[name].ends_chain:
-            raise InputError(f"{name} must end a chain, since a later method would undo it.")
-
-
-def methods_for(task: Task, options: Options) -> dict[str, Method]:
-    """Those that work on this kind of task, with the user's settings."""
-    made = {name: make_method(name, options.settings) for name in METHODS}
-    suited = {name: method.for_text() if task.writes else method for name, method in made.items()}
-    holds = HOLDS[options.export_as or "python"]
-    return {name: method.within(holds) for name, method in suited.items() if method}
 
 
 def features_after(task: Task, methods: Iterable[Method]) -> set[Feature]:
@@ -64,21 +45,17 @@ def uses_likelihood(task: Task, options: Options, facts: Facts) -> bool:
     return task.writes and options.scoring != "text" and Capability.LIKELIHOOD in facts.capabilities
 
 
-def may_propose(options: Options) -> bool:
-    if options.method in (("auto",), ("none",)):
-        return options.method == ("auto",)
-    methods = (make_method(name, options.settings) for name in options.method)
-    return any(method.needs_proposer or method.uses_proposer for method in methods)
+def may_propose(task: Task, options: Options) -> bool:
+    named = (task.methods[name] for name in options.method if name in task.methods)
+    return options.method == ("auto",) or any(m.needs_proposer or m.uses_proposer for m in named)
 
 
 def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
     """Best first."""
-    facts, methods = models.model.facts, methods_for(task, options)
+    facts, methods = models.model.facts, task.methods
     check_answers(facts, task.baseline)
-    given = (
-        Capability.LIKELIHOOD in facts.capabilities if task.writes else facts.gives_probabilities
-    )
-    probabilities = given and options.scoring != "text"
+    probabilities = facts.gives_probabilities and options.scoring != "text"
+    probabilities = uses_likelihood(task, options, facts) if task.writes else probabilities
     if not probabilities and (options.scoring == "logprobs" or task.metric_name == "log_loss"):
         asked = "--scoring logprobs" if options.scoring == "logprobs" else "--metric log_loss"
         cause = f"{facts.name} gives none" if options.scoring != "text" else "text has none"
@@ -92,21 +69,24 @@ def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
     )
     if named == ("auto",):
         _check_format(task, options, models, ())
-        holds = HOLDS[options.export_as or "python"]
         suited = {
             name
             for name, method in methods.items()
-            if method.needs <= offered and method.makes <= holds
+            if method.needs <= offered and method.makes <= options.holds
+            if method.is_ready and (models.writer or not method.needs_proposer)
         }
-        suited -= set() if models.writer else {"ape", "reflect"}
+        tags = task.writes and task.baseline.parser.entities
+        if tags and "spans" in suited and Capability.GENERATION not in offered:
+            return [("spans",)]
         if isinstance(task.metric, TextMetric):
             return _for_text(suited - ({"soft"} if task.metric.lenient else set()), offered)
         return _for_labels(task, options, facts, suited, probabilities=probabilities)
     chain = () if named == ("none",) else named
     for name in chain:
         if not (method := methods.get(name)):
+            own, other = ("free text", "labels") if task.writes else ("labels", "free text")
             raise InputError(
-                f"The method {name} is for labels. For free text, choose from {', '.join(methods)}."
+                f"The method {name} is for {other}. For {own}, choose from {', '.join(methods)}."
             )
         if lacking := method.needs - offered:
             source = "--scoring text" if lacking <= set(facts.capabilities) else facts.name

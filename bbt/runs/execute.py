@@ -31,10 +31,11 @@ from bbt.runs.options import Options
 from bbt.runs.sizing import Sizer
 from bbt.runs.stages import Stages
 from bbt.runs.task import Task
+from bbt.scoring.memory import row_key
 from bbt.scoring.referee import Referee
-from bbt.scoring.requests import usage_of
+from bbt.scoring.requests import count_noted, usage_of
 from bbt.scoring.text_examiners import LikelihoodExaminer, open_examiner
-from bbt.service.budget import Role, Usage
+from bbt.service.budget import Role
 from bbt.service.gateway import Gateway, open_gateway
 from bbt.service.ledger import CapReached, Ledger
 from bbt.service.protocol import Facts
@@ -63,7 +64,7 @@ class Execution:
         self, models: Models, ledger: Ledger, on_progress: Callable[[Progress], None] | None
     ) -> Result:
         sizer = Sizer(self._task, self._options, models, self._manifest.caps)
-        plan, methods = self._manifest.plan, sizer.methods
+        plan, methods = self._manifest.plan, self._task.methods
         total = sum(stage.queries for stage in plan.stages)
         total += plan.holdout_rows * verdict_queries(
             self._task, map(methods.__getitem__, plan.chain)
@@ -98,7 +99,7 @@ class Execution:
         prints = tuple(sorted({fingerprint for _, fingerprint in gateway.served} - {""}))
         model = self._origin.model.model_copy(update={"fingerprints": prints})
         save_prompt(self._folder.path, kept, self._origin.model_copy(update={"model": model}))
-        evidence = gather(self._task.baseline, winner, judged.cases)
+        evidence = gather(self._task.baseline, winner, judged.cases, board.written)
         write_document(self._folder.path / EVIDENCE_FILE, evidence)
         write_document(self._folder.path / RESULT_FILE, result)
         write_page(self._folder.path, result, evidence)
@@ -135,7 +136,10 @@ class Execution:
         board: Board,
     ) -> Result:
         manifest, stages, gateway = self._manifest, self._manifest.plan.stages, board.gateway
-        cut, refused = self._count(gateway.cut), self._count(gateway.refused)
+        # A model that also proposes gets other texts too, so the user's rows are looked up.
+        rows = list({row_key(row): row for row in self._task.examples.rows}.values())
+        both = self._task.baseline, winner
+        cut, refused = (count_noted(both, rows, noted) for noted in (gateway.cut, gateway.refused))
         if cut:
             log.warning("%d rows were cut to fit the model's context.", cut)
         if refused:
@@ -162,6 +166,7 @@ class Execution:
                 holdout=judged.rows,
                 cut=cut,
                 refused=refused,
+                written=len(board.written),
             ),
             prediction=self._per_row(kept, gateway),
             baseline_prediction=self._per_row(self._task.baseline, gateway),
@@ -170,17 +175,10 @@ class Execution:
             seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
 
-    def _count(self, noted: set[tuple[str, ...]]) -> int:
-        """The user's rows among these. A model that also proposes gets other texts too."""
-        rows = self._task.examples.rows if noted else ()
-        return len(noted & {text.row for text in self._task.baseline.render(rows)})
-
     def _per_row(self, answerer: Answerer, gateway: Gateway) -> PerRow:
         caps = self._manifest.caps
         rows = self._task.examples.take(self._manifest.split.train[:_SIZED_ROWS]).rows
-        usage = sum(
-            (usage_of(gateway.backend, member, rows) for member in answerer.members), Usage()
-        )
+        usage = usage_of(gateway.backend, answerer, rows)
         return PerRow.of(Bill.of(caps.priced("model", usage), caps), len(rows), answerer)
 
     def _record(self, **changes: object) -> None:

@@ -2,7 +2,6 @@
 
 from pydantic_core import to_jsonable_python
 
-from bbt.methods import make_method
 from bbt.runs.folder import METRIC_CODE
 from bbt.runs.options import Options
 from bbt.runs.task import Task
@@ -20,11 +19,16 @@ def run_inputs(
     share = options.holdout if isinstance(options.holdout, float | None) else "file"
     names = {role: m if isinstance(m, str | None) else m.facts.name for role, m in models.items()}
     # Only what the user changed, so that a later version's new methods do not make it another run.
+    # A setting that names a file stands for its content.
     settings = {
         name: changed
-        for name in options.settings
-        if name in options.method or options.method == ("auto",)
-        if (changed := make_method(name, options.settings).model_dump(exclude_defaults=True))
+        for name, given in options.settings.items()
+        if name in task.methods and (name in options.method or options.method == ("auto",))
+        if (
+            changed := task.methods[name].model_dump(
+                mode="json", include={*given}, exclude_defaults=True
+            )
+        )
     }
     return {
         "data": task.fingerprint,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, NonNegativeFloat, ValidationError, field_validator
 
 from bbt.errors import InputError, explain
-from bbt.prompts.formats import Format
+from bbt.prompts.formats import HOLDS, Features, Format
 from bbt.prompts.parser import MOST_ROOM
 from bbt.service.budget import LIMITS, Caps, Price, Role
 from bbt.service.throttle import Throttle
@@ -97,6 +97,11 @@ class Options(Access):
         if isinstance(value, int | float) and not 0 <= value < 1:
             raise ValueError("give a fraction from 0 up to 1, such as 0.3, or a file")
         return value
+
+    @property
+    def holds(self) -> Features:
+        """What the winner may have."""
+        return HOLDS[self.export_as or "python"]
 
     def given_prices(self) -> dict[Role, Price]:
         prices = super().given_prices()

@@ -47,7 +47,7 @@ class Planner:
     ) -> None:
         self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
         self._sizer = Sizer(task, options, models, caps)
-        self._methods, self._chains = self._sizer.methods, allowed_chains(task, options, models)
+        self._methods, self._chains = task.methods, allowed_chains(task, options, models)
         self._auto = options.method == ("auto",)
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
 

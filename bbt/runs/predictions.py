@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from bbt.prompts.ensemble import Answerer
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.entities import listed_entities
+from bbt.prompts.parser import Parser
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.verbalizer import unread
 from bbt.scoring.author import Author
@@ -17,15 +18,18 @@ Prediction = dict[str, Any]
 
 
 def predictions(gateway: Gateway, answerer: Answerer, rows: Inputs) -> list[Prediction]:
-    first = answerer.members[0]
-    lines = _outputs(gateway, first, rows) if first.writes else _labels(gateway, answerer, rows)
+    lines = (_outputs if answerer.writes else _labels)(gateway, answerer, rows)
     return [line | {name: text for name, text in more.items() if text} for line, more in lines]
 
 
-def _outputs(gateway: Gateway, prompt: Prompt, rows: Inputs) -> Iterator[tuple[Prediction, Any]]:
-    for output in Author(gateway).outputs([(prompt, rows)])[0]:
-        text = None if output.problem == "refused" else output.text
-        yield {"output": text}, {"reasoning": output.thought, "problem": output.problem}
+def _outputs(
+    gateway: Gateway, answerer: Answerer, rows: Inputs
+) -> Iterator[tuple[Prediction, Any]]:
+    for output in Author(gateway).outputs([(answerer, rows)])[0]:
+        line: Prediction = {"output": None if output.problem == "refused" else output.text}
+        if isinstance(answerer.reader, Parser) and answerer.reader.entities:
+            line["entities"] = listed_entities(line["output"])
+        yield line, {"reasoning": output.thought, "problem": output.problem}
 
 
 def _labels(gateway: Gateway, answerer: Answerer, rows: Inputs) -> Iterator[tuple[Prediction, Any]]:

@@ -28,7 +28,7 @@ from bbt.runs.threads import in_thread
 from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
 from bbt.scoring.evaluator import answered
 from bbt.scoring.referee import Referee, longest_reply, marking_sample, marking_usage
-from bbt.scoring.requests import requests_for
+from bbt.scoring.requests import all_requests, count_noted, requests_for
 from bbt.service.budget import Caps, Usage
 from bbt.service.gateway import Gateway, measure, open_gateway
 from bbt.service.ledger import Ledger
@@ -98,7 +98,7 @@ class Predictor:
     ) -> None:
         """Write a new `.csv` or `.tsv` that keeps the rows' columns, or a `.jsonl`. It resumes."""
         rows = rows if isinstance(rows, str | os.PathLike) else read_table(rows).rows
-        added = ["prediction", *["probability"] * (not self._writes)]
+        added = ["prediction", *["probability"] * (not self.prompt.writes)]
         added += [*["reasoning"] * bool(self.prompt.members[0].reasoning), "problem"]
         write_predictions(
             Path(out), self._parts(rows), self.stream(rows, on_rows, resume=True), added
@@ -122,7 +122,7 @@ class Predictor:
 
         # The run's own is only looked up, since a run folder must never make bbt import code.
         named = load_metric(metric) if metric else self.metric
-        chosen, examples = find_metric(named, text=self._writes), self._examples(rows, label)
+        chosen, examples = find_metric(named, text=self.prompt.writes), self._examples(rows, label)
         judged = examples if named == "judge" else None
         counts, parts, done = Counter[str](), [], 0
         with self._ledger(rows, _in_parts(examples.rows), judged, resume=resume) as ledger:
@@ -150,15 +150,11 @@ class Predictor:
         self, rows: Rows, *, metric: Named | None = None, label: str | None = None
     ) -> Estimate:
         """What predicting would cost, or with `metric="judge"` evaluating. It sends no query."""
-        judged = self._examples(rows, label) if metric == "judge" and self._writes else None
+        judged = self._examples(rows, label) if metric == "judge" and self.prompt.writes else None
         parts = _in_parts(judged.rows) if judged else self._inputs(self._parts(rows))
         (usage, total), facts = self._checked_usage(parts, judged), self._model.backend.facts
         bill = Bill.of(usage, self._priced(judged))
         return Estimate(model=facts.name, endpoint=facts.endpoint, rows=total, usage=bill)
-
-    @property
-    def _writes(self) -> bool:
-        return self.prompt.members[0].writes
 
     def _parts(self, rows: Rows) -> Parts:
         return Parts(rows, self.prompt.columns, _ROWS_AT_ONCE)
@@ -171,7 +167,7 @@ class Predictor:
         if not (table := read_table(rows, [label])).rows:
             raise InputError("The data holds no rows.")
         column = table.find(label, "Name the answer column with --label.")
-        if self._writes:
+        if self.prompt.writes:
             return read_solved(table, self.prompt.columns, column)
         return read_examples(table, self.prompt.columns, column, self.prompt.verbalizer.labels)
 
@@ -201,15 +197,13 @@ class Predictor:
         total = 0
         for inputs in parts:
             total += len(inputs)
-            for member in self.prompt.members:
-                for sizes in (
-                    measure(backend, r) for r in requests_for(member, inputs, backend.facts)
-                ):
-                    usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
+            for request in all_requests(self.prompt, inputs, backend.facts):
+                sizes = measure(backend, request)
+                usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
         # The last request must still find room for the most that it can cost.
         usage = caps.priced("model", _probed(usage, self._model) + replace(last, queries=0))
         if judged:
-            reply = longest_reply(self.prompt.members[0])
+            reply = longest_reply(self.prompt)
             replies = [(*pair, reply) for pair in zip(judged.rows, judged.solutions, strict=True)]
             marking = marking_usage(self._judge.backend, self.origin.rubric, replies)
             usage += caps.priced("judge", _probed(marking, self._judge))
@@ -231,13 +225,12 @@ class Predictor:
         on_rows: OnRows | None,
     ) -> Iterator[tuple[Gateway, Inputs]]:
         """A gateway for each part of the rows. `counts` has the rows of each kind in `_NOTICES`."""
-        first, each = self.prompt.members[0], sum(member.queries for member in self.prompt.members)
         done = before = size = 0
         served: set[str] = set()
 
         def on_queries(asked: int) -> None:
             if on_rows:
-                on_rows(done + min((asked - before) // each, size), total)
+                on_rows(done + min((asked - before) // self.prompt.queries, size), total)
 
         for inputs in parts:
             backend = self._ready(inputs, ledger)
@@ -245,8 +238,7 @@ class Predictor:
             gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
             yield gateway, inputs
             done += size
-            if gateway.cut:
-                counts["cut"] += sum(text.row in gateway.cut for text in first.render(inputs))
+            counts["cut"] += count_noted([self.prompt], inputs, gateway.cut)
             self._model.compare(gateway.served)
             served.update(model for model, _ in gateway.served)
         if len(served) > 1:
@@ -257,8 +249,9 @@ class Predictor:
 
     def _ready(self, inputs: Inputs, ledger: Ledger) -> Backend:
         def sample() -> Request:
-            direct = self.prompt.members[0].direct()
-            return requests_for(direct, inputs[:SAMPLE_ROWS], self._model.backend.facts)[0]
+            member, asked = self.prompt.jobs(inputs[:SAMPLE_ROWS])[0]
+            asked = asked[:SAMPLE_ROWS] or [dict.fromkeys(member.columns, "a")]
+            return requests_for(member.direct(), asked, self._model.backend.facts)[0]
 
         if self._checked is None:
             backend = self._model.ready(sample, ledger, self._throttle)

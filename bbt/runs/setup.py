@@ -21,7 +21,7 @@ from bbt.report.result import (
     Service,
     labels_of,
 )
-from bbt.runs.chains import check_methods, features_after, may_propose, methods_for
+from bbt.runs.chains import features_after, may_propose
 from bbt.runs.folder import Manifest, RunFolder
 from bbt.runs.inputs import run_inputs
 from bbt.runs.models import Models, open_models
@@ -56,7 +56,6 @@ class Setup:
         if models["judge"] and not given.get("metric"):
             given["metric"] = "judge"
         self.options = read_options(Options, given)
-        check_methods(self.options)
         _check_judge(self.options, judged=bool(models["judge"]))
         self.task = prepare_task(rows, self.options)
         self.folder = RunFolder(Path(out))
@@ -65,7 +64,7 @@ class Setup:
     @cached_property
     def models(self) -> Models:
         models = open_models(self._given, self.options)
-        return models if may_propose(self.options) else replace(models, proposer=None)
+        return models if may_propose(self.task, self.options) else replace(models, proposer=None)
 
     def is_done(self, earlier: Manifest) -> bool:
         """Whether the stored result stands. If the name settles that, no model is loaded."""
@@ -150,8 +149,7 @@ class Setup:
     def _preview(self, manifest: Manifest, planner: Planner) -> Preview:
         plan, rows = manifest.plan, manifest.plan.holdout_rows
         gains = rows and plan.stages and self.task.metric_name in _RIGHT_OR_WRONG
-        methods = methods_for(self.task, self.options)
-        features = features_after(self.task, (methods[name] for name in plan.chain))
+        features = features_after(self.task, (self.task.methods[name] for name in plan.chain))
         return Preview(
             model=manifest.facts.name,
             engine=manifest.facts.engine,

@@ -10,14 +10,15 @@ import numpy as np
 from bbt.data.examples import Examples
 from bbt.methods.base import Method
 from bbt.methods.instructing import TRIES
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.report.result import Stage
-from bbt.runs.chains import Chain, methods_for, uses_likelihood
+from bbt.runs.chains import Chain, uses_likelihood
 from bbt.runs.models import Models
 from bbt.runs.options import Options
 from bbt.runs.task import Task
 from bbt.scoring.referee import longest_reply, marking_usage
-from bbt.scoring.requests import likelihood, requests_for
+from bbt.scoring.requests import likelihood, requests_for, usage_of
 from bbt.service.budget import Caps, Usage
 from bbt.service.gateway import estimate, measure
 from bbt.service.remote import PROBE_QUERIES, WRITER_PROBE_QUERIES
@@ -39,7 +40,7 @@ class Sizer:
         caps: Caps,
     ) -> None:
         self._task, self._models, self._caps = task, models, caps
-        self.methods = methods_for(task, options)
+        self._methods = task.methods
         self._options, self._marking = options, cache(self._find_marking)
         self._form = cache(self._find_form)
         self._proposing = cache(self._find_proposing)
@@ -58,13 +59,13 @@ class Sizer:
     def verdict(self, chain: Chain, rows: int) -> Usage:
         """Of the chain's winner on the held-out rows."""
         call = self.call(chain, "holdout", rows)
-        width = max((self.methods[name].queries_a_row for name in chain), default=1)
+        width = max((self._methods[name].queries_a_row for name in chain), default=1)
         return call.times(rows * width / max(1, call.queries)) + self._marking().times(rows)
 
     def stage(self, chain: Chain, stage: Stage) -> Usage:
         """The allowance of the chain's last stage. A method that repeats keeps within any."""
         rows = {"train": stage.train_rows, "selection": stage.selection_rows}
-        if self.methods[stage.method].growth != "repeats":
+        if self._methods[stage.method].growth != "repeats":
             return self.longest(chain, stage.queries, rows)
         rows = {part: min(count, _SAMPLE_ROWS) for part, count in rows.items()}
         most = self.longest(chain, stage.queries, rows)
@@ -84,7 +85,7 @@ class Sizer:
 
     def affordable(self, stage: Stage, start: Prompt, allowance: Usage) -> int:
         """The queries that a stage's tokens and dollars pay for, once its start is known."""
-        method = self.methods[stage.method]
+        method = self._methods[stage.method]
         if method.growth != "repeats" or stage.room == 1:
             return stage.queries
         rows, both = self._task.examples.take(self._task.split.train[:_USUAL_ROWS]), Usage()
@@ -125,10 +126,17 @@ class Sizer:
         return total
 
     def _measure(
-        self, prompt: Prompt, rows: Examples, *, searched: bool
+        self, prompt: Answerer, rows: Examples, *, searched: bool
     ) -> tuple[list[int], Usage]:
         """Each row's input tokens, and the queries and output tokens of any one."""
         model = self._models.model
+        if not isinstance(prompt, Prompt):
+            # Its rows differ in their queries, so the mean query stands for each.
+            each = [usage_of(model, prompt, [row]) for row in rows.rows]
+            means = [own.times(1 / max(1, own.queries)) for own in each]
+            return [own.input_tokens for own in means], Usage(
+                1, 0, max(m.output_tokens for m in means)
+            )
         sizes = [measure(model, one) for one in requests_for(prompt, rows.rows, model.facts)]
         tokens = np.sum([own.tokens for own in sizes], axis=0)
         if (
@@ -154,16 +162,19 @@ class Sizer:
     def _train(self, method: Method) -> Examples:
         return self._task.examples.take(self._task.split.train[: max(1, method.wanted_rows(0))])
 
-    def _find_form(self, chain: Chain) -> Prompt:
+    def _find_form(self, chain: Chain) -> Answerer:
         if not chain:
             return self._task.baseline
-        method = self.methods[chain[-1]]
-        prompt = method.start(self._form(chain[:-1]), self._models.model)
+        method = self._methods[chain[-1]]
+        prompt = method.start(self._lead(chain[:-1]), self._models.model)
         return method.largest(prompt, self._train(method))
 
+    def _lead(self, chain: Chain) -> Prompt:
+        return self._form(chain).lead or self._lead(chain[:-1])
+
     def _find_proposing(self, chain: Chain, queries: int) -> Usage:
-        method, role = self.methods[chain[-1]], self._models.writer
+        method, role = self._methods[chain[-1]], self._models.writer
         if not ((method.needs_proposer or method.uses_proposer) and role):
             return Usage()
-        request, count = method.writing(self._form(chain[:-1]), self._train(method), queries)
+        request, count = method.writing(self._lead(chain[:-1]), self._train(method), queries)
         return self._caps.priced(role, estimate(self._models.by_role[role], request)).times(count)

@@ -1,7 +1,8 @@
 """Runs a plan's stages in turn, and records what each added and cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -9,18 +10,19 @@ from bbt.methods.base import Search
 from bbt.methods.board import Board
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.prompt import Prompt
+from bbt.prompts.tagger import Tagger
 from bbt.report.result import Bill, Outcome, StageResult
 from bbt.runs.folder import Manifest
 from bbt.runs.options import Options
 from bbt.runs.sizing import Sizer
 from bbt.runs.task import Task
 from bbt.scoring.balance import balanced
-from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
 from bbt.scoring.trial import Trial, is_gain, paired
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway
 from bbt.storage import digest
+from bbt.text import fold
 
 
 class Stages:
@@ -38,8 +40,8 @@ class Stages:
         self._manifest, self._task, self._options = manifest, task, options
         self._gateway, self._proposer, self._board = board.gateway, proposer, board
         self._metric, self._auto = task.metric, options.method == ("auto",)
-        self._methods, self._sizer = sizer.methods, sizer
-        self._spare = Usage()
+        self._methods, self._sizer = task.methods, sizer
+        self._spare, self._lead = Usage(), task.baseline
         self.results: list[StageResult] = []
 
     def run(self, on_stage: Callable[[str], None]) -> Answerer:
@@ -69,25 +71,29 @@ class Stages:
                 usage=Bill.of(ledger.asked - asked, self._manifest.caps),
             )
             self.results.append(result)
-        return best if self._task.writes else self._balanced(best)
+        return best if isinstance(best, Tagger) or best.writes else self._balanced(best)
 
     def _score(self, trial: Trial | None) -> float | None:
         if not (trial and answered(trial.results)):
             return None
         return trial.score(self._metric) * (1 if self._metric.higher_is_better else -1)
 
-    def _balanced(self, best: Answerer) -> Answerer:
+    def _balanced(self, best: Prompt | Ensemble) -> Answerer:
         split, targets = self._manifest.split, self._task.examples.targets
         # The papers' methods know only their shots, in which the classes are even.
         own_shares = "verbalizer" in self._manifest.plan.chain or not self._options.shots
         seen = np.delete(targets, list(split.holdout)) if own_shares else targets[list(split.train)]
-        shares = log_prior(seen, len(best.verbalizer.labels))
+        counts = np.bincount(seen, minlength=len(best.verbalizer.labels))
+        # A label without rows was added by the user, who expects it to occur.
+        counts = np.where(counts, counts, counts[counts > 0].mean())
+        shares = np.log(counts / counts.sum())
         return balanced(best, self._board.trial(best), shares, self._metric)
 
     def _run_stage(self, index: int, best: Answerer) -> Answerer:
         stage, examples = self._manifest.plan.stages[index], self._task.examples
         method, ledger = self._methods[stage.method], self._gateway.ledger
-        prompt = method.start(best.members[0].direct(), self._gateway.backend)
+        self._lead = best.lead or self._lead
+        prompt = method.start(self._lead.direct(), self._gateway.backend)
         # What one race leaves goes to the next. A search that continues must not steer by it.
         spare = self._spare.times(method.growth == "repeats")
         allowance = self._sizer.stage(self._manifest.plan.chain[: index + 1], stage) + spare
@@ -96,16 +102,24 @@ class Stages:
             self._board,
             examples.take(self._manifest.split.train[: stage.train_rows]),
             examples.take(self._manifest.split.selection[: stage.selection_rows]),
-            incumbent=best,
+            incumbent=best if best.lead else self._lead,
             must_gain=self._auto,
             proposer=self._proposer,
             allowance=allowance,
-            stage=index,
+            name=str(index),
+            is_held_out=self._is_held_out,
         )
         end = ledger.asked + allowance
         found = method.run(prompt, search, np.random.default_rng([self._options.seed, index + 1]))
         self._spare = replace(end - ledger.asked, queries=0).times(method.growth == "repeats")
         return found
+
+    def _is_held_out(self, row: Mapping[str, str]) -> bool:
+        return _gist(row) in self._held_out
+
+    @cached_property
+    def _held_out(self) -> set[frozenset[str]]:
+        return {*map(_gist, self._task.examples.take(self._manifest.split.holdout).rows)}
 
     def _as_first_found(self, found: Answerer, index: int) -> Answerer:
         """A replay that rounds differently must not make a winner a new prompt to pay for."""
@@ -114,10 +128,8 @@ class Stages:
         gateway, trial = self._gateway, self._board.trial(found)
 
         def member(number: int, prompt: Prompt) -> Prompt:
-            key, soft = (
-                digest(path, number, repr(prompt.demos), repr(prompt.reasoning)),
-                prompt.soft,
-            )
+            parts = prompt.demos, prompt.reasoning, prompt.rewriter
+            key, soft = digest(path, number, repr(parts)), prompt.soft
             if soft and not np.array_equal(
                 offsets := gateway.checkpoint(f"{key}/offsets", soft.offsets), soft.offsets
             ):
@@ -128,12 +140,16 @@ class Stages:
             return replace(prompt, soft=soft, reader=reader)
 
         members = tuple(member(number, prompt) for number, prompt in enumerate(found.members))
-        first: Answerer = members[0]
-        if isinstance(found, Ensemble):
-            weights = gateway.checkpoint(f"{digest(path)}/weights", np.array(found.weights))
-            reader = gateway.checkpoint_record(f"{digest(path)}/pool", found.verbalizer)
-            first = Ensemble(members, tuple(weights.tolist()), found.vote, reader)
+        first = members[0] if isinstance(found, Prompt) else replace(found, members=members)
+        if isinstance(first, Ensemble) and not first.writes:
+            weights = gateway.checkpoint(f"{digest(path)}/weights", np.array(first.weights))
+            reader = gateway.checkpoint_record(f"{digest(path)}/pool", first.verbalizer)
+            first = replace(first, weights=tuple(weights.tolist()), reader=reader)
         return self._board.note(replace(trial, answerer=first)) if trial else first
+
+
+def _gist(row: Mapping[str, str]) -> frozenset[str]:
+    return frozenset(map(fold, row.values()))
 
 
 def _words(prompt: Prompt) -> object:

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from bbt.data.cells import cell_text
+from bbt.data.entities import holds_entities
 from bbt.data.examples import (
     Examples,
     accepted_answers,
@@ -18,12 +19,16 @@ from bbt.data.examples import (
 )
 from bbt.data.read import Rows, Table, read_table
 from bbt.data.split import Split, link, split_rows, text_keys
+from bbt.data.words import choose_words
 from bbt.errors import InputError
+from bbt.methods import METHODS, make_method
+from bbt.methods.base import Method
+from bbt.prompts.entities import NO_ENTITY, read_entities
 from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Label, Verbalizer
 from bbt.report.result import Summary
-from bbt.runs.baseline import choose_instruction, choose_template, choose_words
+from bbt.runs.baseline import choose_instruction, choose_template
 from bbt.runs.options import Options
 from bbt.scoring.choice import Named, find_metric, is_for_text, load_metric, metric_name
 from bbt.scoring.metrics import Metric
@@ -52,6 +57,7 @@ class Task:
     named_metric: Named
     metric: Metric
     summary: Summary
+    methods: Mapping[str, Method]  # those that work on this kind of task, with the user's settings
 
     @property
     def metric_name(self) -> str:
@@ -77,7 +83,8 @@ class Task:
 
 
 def prepare_task(rows: Rows, options: Options) -> Task:
-    table = read_table(rows, [options.label] if options.label else ["label", "output"])
+    methods = read_methods(options)
+    table = read_table(rows, [options.label] if options.label else ["label", "output", "entities"])
     if not table.rows:
         raise InputError("The data holds no rows.")
     named = load_metric(options.metric) if options.metric else None
@@ -85,8 +92,10 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     options = options.model_copy(update={"task": options.task or _guess(table, label, named)})
     text = options.task == "generate"
     _check_options(options)
-    named = named or ("exact_match" if text else "accuracy")
-    metric, labels = find_metric(named, text=text), () if text else find_labels(table, label)
+    tagged = text and (named == "span_f1" or holds_entities(table, label))
+    named = named or ("span_f1" if tagged else "exact_match" if text else "accuracy")
+    metric, own_labels = find_metric(named, text=text), () if text else find_labels(table, label)
+    labels = _with_added(own_labels, [methods[n] for n in options.method if n in methods])
     group = table.find(options.group_by, "Check --group-by.") if options.group_by else None
     if text:
         answers = [own[0] for own in accepted_answers(table, label)]
@@ -104,10 +113,14 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     linked, groups = link(*keys), np.empty(len(examples), int)
     for number, members in enumerate(linked):
         groups[members] = number
-    split = _split(examples, linked, len(table.rows), labels, options)
+    split = _split(examples, linked, len(table.rows), own_labels, options)
     seen = examples.take(split.train + split.selection)
     reader = _reader(seen, labels, table.class_names.get(label, ()), metric, options)
-    if text:
+    types = sorted(
+        {t for own in seen.solutions for _, t in read_entities(own.answers[0]) if tagged}
+    )
+    if isinstance(reader, Parser):
+        reader = replace(reader, entities=tagged)
         _check_metric(examples, named, metric)
     solutions = [
         (own.answers, [*map(cell_text, own.record.values())] * callable(named))
@@ -117,13 +130,38 @@ def prepare_task(rows: Rows, options: Options) -> Task:
     return Task(
         replace(examples, groups=groups),
         split,
-        Prompt(template, reader, choose_instruction(options, reader.choices)),
+        Prompt(template, reader, choose_instruction(options, reader.choices, types)),
         label,
         digest(examples.rows, known, keys[1:], len(table.rows)),
         named,
         metric,
         _summary(table, examples.first(len(table.rows)), label, len(labels)),
+        _suited(methods, options, text=text),
     )
+
+
+def read_methods(options: Options) -> dict[str, Method]:
+    """Refuses unknown methods and settings, and reads the files that settings name."""
+    named = () if options.method in (("auto",), ("none",)) else options.method
+    names = dict.fromkeys((*named, *options.settings, *METHODS))
+    methods = {name: make_method(name, options.settings) for name in names}
+    for name in named[:-1]:
+        if methods[name].ends_chain:
+            raise InputError(f"{name} must end a chain, since a later method would undo it.")
+    return {name: methods[name] for name in METHODS}
+
+
+def _suited(methods: Mapping[str, Method], options: Options, *, text: bool) -> dict[str, Method]:
+    suited = {name: one.for_text() if text else one.for_labels() for name, one in methods.items()}
+    return {name: method.within(options.holds) for name, method in suited.items() if method}
+
+
+def _with_added(labels: tuple[Label, ...], methods: Sequence[Method]) -> tuple[Label, ...]:
+    """Labels that have no rows go last. Free text has none."""
+    known = {fold(cell_text(label)): label for label in labels}
+    for label in (label for method in methods for label in method.added_labels if labels):
+        known.setdefault(fold(label), label)
+    return tuple(known.values())
 
 
 def _summary(table: Table, examples: Examples, label: str, labels: int) -> Summary:
@@ -146,13 +184,15 @@ def _summary(table: Table, examples: Examples, label: str, labels: int) -> Summa
 def _answer_column(table: Table, options: Options) -> str:
     names = {column.casefold() for column in table.columns}
     order = ["output", "label"] if options.task == "generate" else ["label", "output"]
+    order.append("entities")
     guess = next((name for name in order if name in names), order[0])
     return table.find(options.label or guess, "Name the answer column with --label.")
 
 
 def _guess(table: Table, column: str, metric: Named | None) -> Literal["classify", "generate"]:
     """Under a name that settles nothing, answers that mostly occur once cannot be classes."""
-    if column.casefold() == "output" or (metric and is_for_text(metric)):
+    named = column.casefold() == "output" or (metric and is_for_text(metric))
+    if named or holds_entities(table, column):
         return "generate"
     counts = Counter(fold(cell_text(row.get(column))) for row in table.rows)
     lone = 2 * sum(count == 1 for count in counts.values()) > len(table.rows)
@@ -202,6 +242,12 @@ def _check_metric(examples: Examples, named: Named, metric: Metric) -> None:
         if all(final_number(answer) is None for answer in right.answers):
             raise InputError(
                 f"number_match needs a number in each answer: {right.answers[0]!r:.80}."
+            )
+    for right in examples.solutions if named == "span_f1" else ():
+        if not read_entities(right.answers[0]) and fold(right.answers[0]) != NO_ENTITY:
+            raise InputError(
+                'span_f1 needs answers like "Paris (location); Ann (person)" or "none", or lists '
+                f"of entities: {right.answers[0]!r:.80}."
             )
     if callable(named) and isinstance(metric, TextMetric) and metric.grade:
         for output in (examples.solutions[0].answers[0], ""):

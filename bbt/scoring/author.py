@@ -2,8 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from bbt.arrays import Floats
+from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.parser import Output, commonest
-from bbt.scoring.memory import Job, Memory
+from bbt.prompts.prompt import Job
+from bbt.prompts.similarity import Inputs
+from bbt.prompts.tagger import Tagger
+from bbt.prompts.verbalizer import unread
+from bbt.scoring.evaluator import Evaluator
+from bbt.scoring.memory import Memory
 from bbt.scoring.requests import writing
 from bbt.scoring.thinker import Thinker
 from bbt.service.gateway import Gateway
@@ -12,10 +21,34 @@ from bbt.service.gateway import Gateway
 class Author:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway, self.thinker = gateway, Thinker(gateway)
-        self.memory = Memory(self._buy)
+        self.memory, self._evaluator = Memory(self._buy), Evaluator(gateway)
 
-    def outputs(self, jobs: Sequence[Job]) -> list[list[Output]]:
-        return self.memory.get(jobs)
+    def outputs(self, asked: Sequence[tuple[Answerer, Inputs]]) -> list[list[Output]]:
+        jobs = [job for one, rows in asked if not isinstance(one, Tagger) for job in one.jobs(rows)]
+        written = iter(self.memory.get(jobs))
+
+        def voted(one: Answerer) -> list[Output]:
+            weights = one.weights if isinstance(one, Ensemble) else ()
+            each = [next(written) for _ in one.members]
+            return [commonest(outputs, weights) for outputs in zip(*each, strict=True)]
+
+        return [self._tagged(one, r) if isinstance(one, Tagger) else voted(one) for one, r in asked]
+
+    def _tagged(self, tagger: Tagger, rows: Inputs) -> list[Output]:
+        verbalizer, each = tagger.verbalizer, [*map(tagger.spans.questions, rows)]
+        questions = [question for own in each for question in own]
+        scores: Floats = np.empty((0, len(verbalizer.labels)))
+        if questions:
+            scores = self._evaluator.scores(tagger.members[0], questions)
+        # A reply with nothing to read shows no entity.
+        logits = np.where(unread(scores)[:, None], 0, verbalizer.tilted(verbalizer.read(scores)))
+        parts = np.split(logits, np.cumsum([*map(len, each)])[:-1])
+        return [
+            Output("", "refused")
+            if np.isnan(own).any()
+            else Output(tagger.spans.tagged(row, verbalizer.labels, own.tolist()))
+            for row, own in zip(rows, parts, strict=True)
+        ]
 
     def _buy(self, jobs: list[Job]) -> Iterator[list[Output]]:
         facts = self._gateway.backend.facts

@@ -3,7 +3,8 @@
 import numpy as np
 
 from bbt.arrays import Floats
-from bbt.prompts.ensemble import Answerer
+from bbt.prompts.ensemble import Answerer, Ensemble
+from bbt.prompts.prompt import Prompt
 from bbt.prompts.verbalizer import Calibration
 from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
@@ -14,7 +15,9 @@ from bbt.scoring.trial import Trial
 _STRENGTHS = (0.5, 0.25, 0.75, 0.0, 1.0)
 
 
-def balanced(answerer: Answerer, trial: Trial | None, shares: Floats, metric: Metric) -> Answerer:
+def balanced(
+    answerer: Prompt | Ensemble, trial: Trial | None, shares: Floats, metric: Metric
+) -> Answerer:
     """`shares` are logarithms. They differ from those of the trial's rows under `--shots`."""
     verbalizer, strength = answerer.verbalizer, _STRENGTHS[0]
     if not (calibration := verbalizer.calibration):

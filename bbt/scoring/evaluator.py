@@ -8,12 +8,12 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.listing import Replies
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.prompt import Job, Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
 from bbt.prompts.ties import TIE_BREAK, drawn_label
 from bbt.prompts.verbalizer import log_softmax, unread
-from bbt.scoring.memory import Job, Memory
+from bbt.scoring.memory import Memory
 from bbt.scoring.requests import scoring
 from bbt.scoring.thinker import Thinker
 from bbt.service.gateway import Gateway
@@ -52,7 +52,7 @@ class Evaluator:
 
     def many(self, jobs: Sequence[tuple[Answerer, Inputs]]) -> list[Floats]:
         """Uncalibrated label scores, (rows, labels), of each answerer on its rows."""
-        members = [(member, rows) for answerer, rows in jobs for member in answerer.members]
+        members = [job for answerer, rows in jobs for job in answerer.jobs(rows)]
         scores = map(label_scores, [member for member, _ in members], self.replies(members))
         return [
             one.pool([next(scores) for _ in one.members])

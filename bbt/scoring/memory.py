@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.prompt import Job, Prompt
 from bbt.prompts.similarity import Inputs
 
 T = TypeVar("T")
-Job = tuple[Prompt, Inputs]
 _ByRow = dict[tuple[str, ...], T]
 
 

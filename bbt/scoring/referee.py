@@ -7,6 +7,8 @@ import numpy as np
 
 from bbt.data.examples import Solution
 from bbt.errors import ServiceError
+from bbt.prompts.ensemble import Answerer
+from bbt.prompts.parser import Parser
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
 from bbt.prompts.verbalizer import Verbalizer, unread
@@ -60,8 +62,9 @@ def marking_sample(rubric: str) -> ScoreRequest:
     return scoring(prompt, prompt.render(rows))
 
 
-def longest_reply(prompt: Prompt) -> str:
-    return "word " * prompt.parser.room
+def longest_reply(answerer: Answerer) -> str:
+    assert isinstance(answerer.reader, Parser)
+    return "word " * answerer.reader.room
 
 
 class Referee:

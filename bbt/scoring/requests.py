@@ -1,9 +1,10 @@
 """The requests that put a prompt to some rows, and what they can cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from itertools import accumulate
 
+from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
@@ -74,9 +75,25 @@ def requests_for(prompt: Prompt, rows: Inputs, facts: Facts) -> list[Request]:
     return [*thoughts, last] * (reasoning.samples if reasoning else 1)
 
 
-def usage_of(backend: Backend, prompt: Prompt, rows: Inputs) -> Usage:
-    requests = requests_for(prompt, rows, backend.facts) if rows else []
+def all_requests(answerer: Answerer, rows: Inputs, facts: Facts) -> list[Request]:
+    jobs = (job for job in answerer.jobs(rows) if job[1])
+    return [request for job in jobs for request in requests_for(*job, facts)]
+
+
+def usage_of(backend: Backend, answerer: Answerer, rows: Inputs) -> Usage:
+    requests = all_requests(answerer, rows, backend.facts)
     return sum((estimate(backend, request) for request in requests), Usage())
+
+
+def count_noted(answerers: Sequence[Answerer], rows: Inputs, noted: Set[tuple[str, ...]]) -> int:
+    """How many of the rows gave one of the texts that a gateway has `noted`."""
+
+    def is_noted(row: Mapping[str, str]) -> bool:
+        jobs = (job for answerer in answerers for job in answerer.jobs([row]))
+        bare = ((replace(member, demos=None), asked) for member, asked in jobs)
+        return any(text.row in noted for member, asked in bare for text in member.render(asked))
+
+    return sum(map(is_noted, rows)) if noted else 0
 
 
 def _population(prompt: Prompt, soft: Population | None) -> Population | None:

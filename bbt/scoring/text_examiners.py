@@ -9,12 +9,12 @@ from bbt.arrays import Floats
 from bbt.data.examples import Examples, Solution
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.parser import Output
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.prompt import Job, Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.prompts.soft import Population
 from bbt.scoring.author import Author
 from bbt.scoring.examiner import AnswerExaminer, Case, Exam, Examiner, LabelExaminer
-from bbt.scoring.memory import Job, Memory, row_key
+from bbt.scoring.memory import Memory, row_key
 from bbt.scoring.metrics import Metric
 from bbt.scoring.referee import Answered, Referee, longest_reply
 from bbt.scoring.requests import likelihood
@@ -51,30 +51,27 @@ class WritingExaminer(AnswerExaminer):
     def columns(self, prompt: Prompt) -> int:
         return MERIT + 1 + self._metric.counts
 
-    def scores(self, exams: Sequence[Exam]) -> list[Floats]:
+    def scores(self, exams: Sequence[tuple[Answerer, Examples]]) -> list[Floats]:
         outputs = self._author.outputs([(prompt, rows.rows) for prompt, rows in exams])
         done = [
             [*zip(rows.rows, rows.solutions, own, strict=True)]
             for (_, rows), own in zip(exams, outputs, strict=True)
         ]
         self._grade([(r, s, o.text) for own in done for r, s, o in own if o.problem != "refused"])
-        return [
-            np.array([self._marks(prompt, solution, output) for _, solution, output in own])
-            for (prompt, _), own in zip(exams, done, strict=True)
-        ]
+        return [np.array([self._marks(right, output) for _, right, output in own]) for own in done]
 
     def trial(self, prompt: Prompt, rows: Examples, scores: Floats, *, fits: bool = False) -> Trial:
         return TextTrial(prompt, rows, scores, "overlap")
 
     def results(self, exams: Sequence[tuple[Answerer, Examples]]) -> list[Floats]:
-        return self.scores([(answerer.members[0], rows) for answerer, rows in exams])
+        return self.scores(exams)
 
     def unread(self, answerer: Answerer, rows: Examples) -> NDArray[np.bool_]:
         return np.asarray(self.results([(answerer, rows)])[0][:, UNREAD] == 1)
 
     def cases(self, answerer: Answerer, rows: Examples) -> list[Case]:
-        (prompt,) = answerer.members
-        (marks,), (outputs,) = self.scores([(prompt, rows)]), self.memory.get([(prompt, rows.rows)])
+        (marks,) = self.scores([(answerer, rows)])
+        (outputs,) = self._author.outputs([(answerer, rows.rows)])
         return [
             Case(row, right.answers[0], output.text, grade.merit, own[CLOSENESS], grade.feedback)
             for row, right, output, own in zip(
@@ -119,9 +116,9 @@ class WritingExaminer(AnswerExaminer):
     def _grade_of(self, right: Solution, output: Output) -> Grade | None:
         return None if output.problem == "refused" else self._grades[right, output.text]
 
-    def _marks(self, prompt: Prompt, right: Solution, output: Output) -> list[float]:
+    def _marks(self, right: Solution, output: Output) -> list[float]:
         if not (grade := self._grade_of(right, output)):
-            return [np.nan] * self.columns(prompt)
+            return [np.nan] * (MERIT + 1 + self._metric.counts)
         overlap = max(token_f1(output.text, answer) for answer in right.answers)
         closeness = grade.merit + _OVERLAP_SHARE * (overlap - grade.merit)
         return [closeness, bool(output.problem), grade.merit, *grade.counts]

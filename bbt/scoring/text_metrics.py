@@ -13,8 +13,9 @@ import numpy as np
 
 from bbt.arrays import Floats, Ints
 from bbt.data.examples import Solution
+from bbt.prompts.entities import read_entities
 from bbt.scoring.metrics import Metric, first_mean
-from bbt.text import normal_answer, spaced, words
+from bbt.text import fold, normal_answer, spaced, words
 
 # The columns of a row's marks. Closeness is a smooth sign of how near the model came.
 CLOSENESS, UNREAD, MERIT = range(3)
@@ -134,6 +135,20 @@ def _corpus_bleu(means: Floats) -> Floats:
     return np.apply_along_axis(score, -1, means)
 
 
+def _span_counts(output: str, right: Solution) -> Grade:
+    said, wanted = (
+        Counter((" ".join(words(name)) or name, fold(kind)) for name, kind in read_entities(line))
+        for line in (output, right.answers[0])
+    )
+    hits, total = (said & wanted).total(), said.total() + wanted.total()
+    return Grade(2 * hits / total if total else 1.0, counts=(hits, total))
+
+
+def _span_f1(means: Floats) -> Floats:
+    _, hits, total = np.moveaxis(means, -1, 0)
+    return np.where(total > 1e-12, 2 * hits / np.maximum(total, 1e-12), 1.0)
+
+
 TEXT_METRICS = {
     "exact_match": TextMetric(grade=_best_of(_exact_match)),
     "contains": TextMetric(grade=_best_of(_contains), lenient=True),
@@ -141,5 +156,6 @@ TEXT_METRICS = {
     "number_match": TextMetric(grade=_best_of(_number_match), lenient=True),
     "bleu": TextMetric(finish=_corpus_bleu, grade=_bleu_counts, counts=2 + 2 * _BLEU_ORDERS),
     "rouge_l": TextMetric(grade=_best_of(_rouge_l)),
+    "span_f1": TextMetric(finish=_span_f1, grade=_span_counts, counts=2),
     "judge": TextMetric(lenient=True),
 }

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from bbt.prompts.prompt import Prompt
+from bbt.prompts.prompt import Job, Prompt
 from bbt.prompts.reply import before_stop, without_thought
 from bbt.prompts.similarity import Inputs
-from bbt.scoring.memory import Job, Memory
+from bbt.scoring.memory import Memory
 from bbt.scoring.requests import Texts, thinking
 from bbt.service.gateway import Gateway
 from bbt.service.protocol import GenerateRequest

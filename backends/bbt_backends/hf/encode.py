@@ -70,6 +70,8 @@ class _Context:
     open_text: str
     tail: Tokens = ()
     infill: bool = False
+    # Each soft word's vector, whether it lies in the tail, and its place in that half.
+    words: tuple[tuple[int, bool, int], ...] = ()
 
 
 class Encoder:
@@ -118,7 +120,7 @@ class Encoder:
         top: int,
     ) -> tuple[Query, bool]:
         def build(shown: Rendered) -> Query:
-            context = self._context(shown)
+            context = self._context(shown, soft)
             spell = partial(self._answers, answers=answers, any_case=any_case)
             if text.expected and not answers:
                 spell = partial(self._expected, text=text, context=context)
@@ -131,7 +133,7 @@ class Encoder:
         """The pass from which a model writes its own answer of up to `room` tokens."""
 
         def build(shown: Rendered) -> Pass:
-            context = self._context(shown)
+            context = self._context(shown, soft)
             return self._pass(context, self._open_lead(context), (), (), soft)
 
         def length(one: Pass) -> int:
@@ -144,7 +146,7 @@ class Encoder:
 
         def build(shown: Rendered) -> list[Pass]:
             assert self._mask is not None
-            context = self._context(shown)
+            context = self._context(shown, soft)
             lead, fills = self._open_lead(context), ((self._mask,) * n for n in range(1, most + 1))
             return [self._pass(context, lead, fill, ((0, 0),), soft) for fill in fills]
 
@@ -191,7 +193,25 @@ class Encoder:
                 too_long = middle
         return built, True
 
-    def _context(self, text: Rendered) -> _Context:
+    def _context(self, text: Rendered, soft: Placement | None) -> _Context:
+        """A soft word's token is the first that changes when another word takes its place."""
+        context, words = self._plain_context(text), []
+        if not (soft and soft.words):
+            return context
+
+        def halves(own: _Context) -> tuple[Tokens, Tokens]:
+            return own.head + self._open_lead(own), own.tail
+
+        for vector, (word, earlier) in enumerate(soft.words, len(soft.tokens)):
+            other = text.swapped(word, earlier, _other_than(word))
+            pairs = zip(halves(context), halves(self._plain_context(other)), strict=True)
+            for in_tail, (own, changed) in enumerate(pairs):
+                if (at := shared_length(own, changed)) < len(own):
+                    words.append((vector, bool(in_tail), at))
+                    break
+        return replace(context, words=tuple(words))
+
+    def _plain_context(self, text: Rendered) -> _Context:
         if self.kind is Kind.CAUSAL and len(text.after) > 1:
             raise InputError(
                 "A causal model reads left to right, so it cannot see a column that comes after "
@@ -305,11 +325,24 @@ class Encoder:
             begun = self._decoder_start + (hole if context.infill else lead)
             ids, decoder, first = before + hole + context.tail, begun + fill, len(begun) - 1
             around = (len(before) - 1, len(before), len(before) + 1)
-        marks: list[tuple[int, int]] = []
+        marks: dict[int, int] = {}
         if soft:
-            marks += [(soft.after + i, i) for i in range(len(soft.tokens))]
-            end = soft.after + len(soft.tokens)
+            added = len(soft.tokens)
+            marks = {soft.after + i: i for i in range(added)}
+            tail = len(ids) - len(context.tail)
+            for vector, in_tail, at in context.words:
+                if in_tail or added + at < len(before):
+                    marks.setdefault(at + (tail if in_tail else added), vector)
             # Each position takes one vector, so the slot's give way on a very short row.
-            near = enumerate(around if soft.at_slot else (), len(soft.tokens))
-            marks += [(position, i) for i, position in near if end <= position < len(ids)]
-        return Pass(ids, tuple(marks), tuple((first + at, token) for at, token in reads), decoder)
+            for vector, at in enumerate(around if soft.at_slot else (), added + len(soft.words)):
+                if soft.after + added <= at < len(ids):
+                    marks.setdefault(at, vector)
+        read = tuple((first + at, token) for at, token in reads)
+        return Pass(ids, tuple(marks.items()), read, decoder)
+
+
+def _other_than(word: str) -> str:
+    """Of its kind, so that a sentence ends and a reply begins where they did."""
+    if word in ".?!":
+        return "?" if word == "." else "."
+    return "z" if word[0] in "qQ" else "q"

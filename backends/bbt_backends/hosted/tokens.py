@@ -172,7 +172,7 @@ class TokenBackend(OpenAIBackend):
 
     def _query(self, text: Rendered, request: ScoreRequest) -> tuple["Query", bool]:
         soft = request.soft.base if request.soft else None
-        if soft and (len(soft.offsets) > 1 or soft.placement.at_slot):
+        if soft and (len(soft.offsets) > 1 or not soft.placement.is_prefix):
             raise InputError(f"{self.facts.name} takes soft prompts at the input's start only.")
         found = self.findings
         if soft and self._probed and not (found.scale and soft.offsets.shape[2] == found.width):

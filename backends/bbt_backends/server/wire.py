@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from bbt.arrays import Floats
 from bbt.errors import InputError
-from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
+from bbt.prompts.soft import MOST_WORDS, Placement, Population, SoftPrompt, Subspace
 from bbt.prompts.template import Rendered
 from bbt.service.protocol import Facts
 from bbt.storage import Record, digest
@@ -130,6 +130,7 @@ class Soft(Body):
     tokens: tuple[Count, ...] = Field(max_length=1020)
     after: Count = 0
     at_slot: bool = False
+    words: tuple[tuple[Answer, Count], ...] = Field((), max_length=MOST_WORDS)
     layers: tuple[Digest | None, ...] = Field(min_length=1, max_length=256)
     subspace: Seeded | None = None
     points: Tensor | None = Field(None, description="One z a member, (members, dimension)")
@@ -150,7 +151,7 @@ class Soft(Body):
         return cls.model_validate(fields), attached
 
     def population(self, facts: Facts, tensors: Mapping[str, bytes]) -> Population:
-        placement = Placement(self.tokens, self.after, self.at_slot)
+        placement = Placement(self.tokens, self.after, self.at_slot, self.words)
         if not placement.positions or len(self.layers) > len(facts.scales):
             raise InputError(
                 f"A soft prompt needs a position, and at most {len(facts.scales)} layers."
