@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Byte-compiling all of torch would take longer than the demo.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
-.PHONY: demo test lint llama chromium english installs
+.PHONY: demo test stress lint llama chromium english installs
 
 demo: .venv/local.installed
 	$(BIN)/bbt optimize examples/tickets.csv --model hf:FacebookAI/roberta-base --out runs/demo --max-queries 600
@@ -11,6 +11,10 @@ demo: .venv/local.installed
 
 test: .venv/dev.installed
 	$(BIN)/pytest
+
+# A hundred times each of the kills, full disks and damaged files, and longer fuzzing.
+stress: .venv/dev.installed
+	BBT_STRESS=100 $(BIN)/pytest tests/test_stress.py tests/test_fuzz.py
 
 # From a wheel and from this repository's last commit, each into an environment of its own.
 installs: .venv/dev.installed
@@ -20,6 +24,7 @@ lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # A real server for the contract tests, which are skipped without it.
 llama: .venv/llama/bin/llama-server

@@ -4,9 +4,16 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+    model_validator,
+)
 
 from bbt.errors import InputError, explain
 
@@ -20,9 +27,20 @@ class Record(BaseModel):
 
 
 class Document(Record):
-    """A record that is a file of its own."""
+    """A record that is a file of its own. Its checksum shows damage that leaves it valid."""
 
     format_version: int = FORMAT_VERSION
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _with_checksum(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        content: dict[str, Any] = dump(self)
+        return content | {"checksum": _checksum(content)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_checksum(cls, content: Any) -> Any:
+        is_file = isinstance(content, dict) and "checksum" in content
+        return {k: v for k, v in content.items() if k != "checksum"} if is_file else content
 
 
 D = TypeVar("D", bound=Document)
@@ -41,6 +59,16 @@ def digest(*parts: object) -> str:
         hasher.update(len(data).to_bytes(8, "big"))
         hasher.update(data)
     return hasher.hexdigest()
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Without the addresses of models, which may move and have checks of their own."""
+
+    def kept(value: Any) -> Any:
+        is_model = isinstance(value, dict) and "key_variable" in value
+        return value | {"endpoint": "", "key_variable": ""} if is_model else value
+
+    return digest({name: kept(value) for name, value in content.items()})[:16]
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -62,12 +90,17 @@ def read_document(path: Path, schema: type[D]) -> D:
         content = json.loads(path.read_bytes())
         version = content.get("format_version") if isinstance(content, dict) else None
         if version == FORMAT_VERSION:
-            return schema.model_validate(content)
+            document, stored = schema.model_validate(content), content.pop("checksum", None)
+            if stored not in (None, _checksum(content)):
+                raise ValueError(
+                    "it has changed since bbt wrote it. If you edited it, delete its checksum field"
+                )
+            return document
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except ValidationError as error:
         raise InputError(f"{path} is damaged: {explain(error)}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if version is None:
         raise InputError(f"{path} has no format_version, so bbt did not write it.")

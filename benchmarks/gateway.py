@@ -7,18 +7,14 @@ The bare client posts the same number of requests with as many threads, and read
 """
 
 import argparse
-import asyncio
 import json
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing import Process
 from pathlib import Path
 
 import httpx2
@@ -29,6 +25,7 @@ from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.file import load_prompt
 from bbt.runs.options import Access
 from measuring import read_rows
+from scripted import endpoint
 from tasks import ONE_LINERS
 
 TASK, CONCURRENCY, QUERIES = "agnews", 16, 3000
@@ -43,20 +40,8 @@ _CHOICE = {
 REPLY = json.dumps({"choices": [_CHOICE], "usage": {"prompt_tokens": 99, "completion_tokens": 1}})
 
 
-def serve(listener: socket.socket, latency: float) -> None:
-    async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(asyncio.IncompleteReadError, ConnectionError):
-            while head := (await reader.readuntil(b"\r\n\r\n")).lower():
-                await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-                await asyncio.sleep(latency)
-                writer.write(
-                    f"HTTP/1.1 200 OK\r\nContent-Length: {len(REPLY)}\r\n\r\n{REPLY}".encode()
-                )
-
-    async def run() -> None:
-        await (await asyncio.start_server(talk, sock=listener)).serve_forever()
-
-    asyncio.run(run())
+def fixed_reply(_: bytes) -> str:
+    return REPLY
 
 
 def bare(url: str, requests: int) -> None:
@@ -75,7 +60,7 @@ def report(data: Path, url: str, folder: Path) -> None:
     optimize = partial(bbt.optimize, model="openai:fixed", base_url=url, max_queries=QUERIES)
     print("| Path | Queries | Seconds | Queries a second |\n|---|---|---|---|")
     start = time.perf_counter()
-    bare(url, QUERIES)
+    bare(f"{url}/chat/completions", QUERIES)
     show("Bare httpx2 client", QUERIES, start)
     start = time.perf_counter()
     result = optimize(data / "train.jsonl", out=run, instruction=ONE_LINERS[TASK])
@@ -126,9 +111,7 @@ def main() -> None:
     parser.add_argument("--latency", type=float, default=0.0, help="seconds")
     parser.add_argument("--parts", nargs="+", default=["throughput", "added"])
     args = parser.parse_args()
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as out:
-        Process(target=serve, args=(listener, args.latency), daemon=True).start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    with endpoint(args.latency, fixed_reply) as url, tempfile.TemporaryDirectory() as out:
         for part in args.parts:
             {"throughput": report, "added": added_time}[part](args.data / TASK, url, Path(out))
 

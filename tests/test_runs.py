@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -96,13 +97,16 @@ def test_a_full_disk_stops_the_run_and_it_resumes(tmp_path, monkeypatch):
     assert prompt(tmp_path / "cut") == prompt(tmp_path / "whole")
 
 
-def test_a_damaged_reply_is_never_used(tmp_path):
+def test_a_damaged_reply_is_bought_again_and_billed(tmp_path):
+    whole, first, second = ScriptedBackend(), stopping(3), ScriptedBackend()
+    run(whole, tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
-        run(stopping(3), tmp_path)
-    with sqlite3.connect(tmp_path / "journal.sqlite") as db:
-        db.execute("UPDATE entries SET data = zeroblob(length(data))")
-    with pytest.raises(bbt.ServiceError, match="damaged"):
-        run(ScriptedBackend(), tmp_path)
+        run(first, tmp_path / "cut")
+    with closing(sqlite3.connect(tmp_path / "cut/journal.sqlite")) as db, db:
+        db.execute("UPDATE entries SET data = zeroblob(length(data)) WHERE attempt = 1")
+    assert run(second, tmp_path / "cut").usage.queries == first.queries + second.queries
+    assert second.queries == whole.queries - first.queries + first.requests[0].queries
+    assert prompt(tmp_path / "cut") == prompt(tmp_path / "whole")
 
 
 def test_nan_is_an_error_that_is_not_stored(backend, tmp_path):

@@ -25,7 +25,7 @@ _KINDS = {
 # another, and at times for UTF-8.
 _ENCODINGS = {"utf_8": "UTF-8", "utf_16": "UTF-16", "utf_32": "UTF-32", "cp1252": "Windows-1252"}
 # Any bytes fit a code page, but another one's text looks jumbled in it.
-_MOST_CHAOS = 0.2
+_MOST_CHAOS, _SAMPLE_BYTES = 0.2, 1 << 20
 
 
 class DataFile:
@@ -71,15 +71,22 @@ class DataFile:
             check_size(self.path, self.path.stat().st_size)
             with self._open() as file:
                 return [*filter(None, map(str.strip, file))]
+        except UnicodeError as error:
+            raise self._unknown_encoding() from error
         except OSError as error:
             raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from error
 
     @cached_property
     def _encoding(self) -> str:
-        from charset_normalizer import from_path
+        from charset_normalizer import from_bytes
 
         options = {"cp_isolation": [*_ENCODINGS], "preemptive_behaviour": False, "threshold": 99}
-        matches = from_path(self.path, **options)  # type: ignore[arg-type]
+        with self.path.open("rb") as file:
+            # A sample, for memory's sake. After its start, only lines that are not ASCII can tell.
+            if b"\0" not in (sample := file.read(_SAMPLE_BYTES)):
+                telling = (line for line in file if not line.isascii())
+                sample += file.readline() + b"".join(islice(telling, 1000))
+        matches = from_bytes(sample, **options)  # type: ignore[arg-type]
         chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}
         name = next((name for name in _ENCODINGS if name in chaos), "")
         if not name or (name == "cp1252" and chaos[name] > _MOST_CHAOS):

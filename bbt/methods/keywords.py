@@ -10,7 +10,6 @@ from typing import ClassVar, Self
 
 import numpy as np
 from pydantic import Field
-from sklearn.feature_extraction.text import CountVectorizer
 
 from bbt.arrays import Ints
 from bbt.data.examples import Examples
@@ -68,6 +67,8 @@ class Keywords(Racing):
         return race.winner()
 
     def _evoked(self, train: Examples, rng: np.random.Generator) -> dict[str, dict[str, float]]:
+        from sklearn.feature_extraction.text import CountVectorizer
+
         try:
             counter = CountVectorizer(analyzer=terms_of, min_df=2, max_features=_MOST_TERMS)
             held = counter.fit_transform(train.rows).astype(float)

@@ -12,8 +12,6 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field
-from sklearn.feature_extraction import DictVectorizer
-from sklearn.linear_model import LogisticRegression
 
 from bbt.arrays import Floats, Ints
 from bbt.data.examples import Examples
@@ -123,6 +121,9 @@ class SpanSearch(Racing):
 
     def _finder(self, column: str, rows: Examples) -> Spans:
         """Learns from the rows' shapes alone which spans are worth a query."""
+        from sklearn.feature_extraction import DictVectorizer
+        from sklearn.linear_model import LogisticRegression
+
         spans, features, named = Spans(column, self.spans, self.longest), [], []
         for row, right in zip(rows.rows, rows.solutions, strict=True):
             names = {name for name, _ in read_entities(right.answers[0])}

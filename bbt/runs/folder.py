@@ -14,6 +14,7 @@ from bbt.prompts.file import PROMPT_FILE
 from bbt.report.result import RESULT_FILE
 from bbt.runs.plan import Plan
 from bbt.service.budget import Caps, Role, Usage
+from bbt.service.journal import delete_journal
 from bbt.service.protocol import Facts
 from bbt.storage import Document, read_document, write_document
 
@@ -35,6 +36,7 @@ class Manifest(Document):
     looks: tuple[str, ...] = ()  # the winners that the held-out rows have judged
     lost: Usage = Field(default_factory=Usage)  # billed without a reply, when the run last ended
     finished: bool = False
+    stamp: str = ""  # of the model's name as given, and of the files in its folder if it has one
 
     @property
     def unprobed(self) -> bool:
@@ -81,8 +83,8 @@ class RunFolder:
 
     def clear(self) -> None:
         """Forget a run that has not searched, so that a corrected command can use the folder."""
-        for name in (JOURNAL_FILE, MANIFEST_FILE):
-            (self.path / name).unlink(missing_ok=True)
+        delete_journal(self.path / JOURNAL_FILE)
+        (self.path / MANIFEST_FILE).unlink(missing_ok=True)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from platformdirs import user_state_path
 
 from bbt.errors import ServiceError
-from bbt.service.journal import Journal
+from bbt.service.journal import Journal, delete_journal
 
 log = logging.getLogger(__name__)
 
@@ -41,4 +41,4 @@ def pending_journal(name: str) -> Iterator[Journal | None]:
             yield journal
     except sqlite3.Error as error:
         raise ServiceError(f"Cannot use {path}: {error}. Mend that, or delete the file.") from error
-    path.unlink(missing_ok=True)
+    delete_journal(path)

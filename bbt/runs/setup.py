@@ -35,6 +35,7 @@ from bbt.service.budget import Caps, Role, Usage
 from bbt.service.ledger import Ledger
 from bbt.service.protocol import Backend, Facts, Request
 from bbt.service.remote import SAMPLE_ROWS
+from bbt.storage import digest
 
 log = logging.getLogger(__name__)
 
@@ -66,15 +67,20 @@ class Setup:
         models = open_models(self._given, self.options)
         return models if may_propose(self.task, self.options) else replace(models, proposer=None)
 
+    @cached_property
+    def _stamp(self) -> str:
+        """A folder keeps its name when its weights are replaced."""
+        model = self._given["model"]
+        name = model if isinstance(model, str) else self.models.model.facts.name
+        folder = Path(name.partition(":")[2])
+        files = {str(path.resolve()): path.stat() for path in folder.glob("*") if path.is_file()}
+        return digest(name, {path: (own.st_size, own.st_mtime_ns) for path, own in files.items()})
+
     def is_done(self, earlier: Manifest) -> bool:
-        """Whether the stored result stands. If the name settles that, no model is loaded."""
-        name = earlier.facts.name
-        # A folder keeps its name when its weights are replaced, and a name at another address.
-        if (
-            self._given["model"] != name
-            or earlier.facts.endpoint
-            or Path(name.partition(":")[2]).is_dir()
-        ):
+        """Whether the stored result stands. If the stamp settles that, no model is loaded."""
+        # A service keeps its name at another address.
+        named = isinstance(self._given["model"], str) and not earlier.facts.endpoint
+        if not named or self._stamp != earlier.stamp:
             self._check_models(earlier)
         return (
             earlier.finished
@@ -141,6 +147,7 @@ class Setup:
     def _facts(self) -> dict[str, Any]:
         facts = self.models.facts
         return {
+            "stamp": self._stamp,
             "facts": facts["model"],
             "proposer": facts.get("proposer"),
             "judge": facts.get("judge"),

@@ -1,40 +1,17 @@
-"""The run's memory: every attempt, reply and checkpoint, in one SQLite file."""
+"""The run's memory: every attempt, reply and checkpoint."""
 
-import sqlite3
+import logging
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from bbt.errors import ServiceError
 from bbt.service.budget import Role, Usage
-from bbt.storage import digest
+from bbt.service.tables import COUNTS, is_whole, open_tables, put, remove
+from bbt.service.tally import Tally
 
-# The write-ahead log survives a kill without a flush for each reply. With an exclusive lock it
-# needs no shared memory, which network file systems lack.
-_SCHEMA = """
-PRAGMA locking_mode = EXCLUSIVE;
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
-CREATE TABLE IF NOT EXISTS attempts (
-    id INTEGER PRIMARY KEY,
-    role TEXT NOT NULL,
-    remote INTEGER NOT NULL,
-    queries INTEGER NOT NULL,  -- the counts are the most that it can cost until it is settled
-    input_tokens INTEGER NOT NULL,
-    output_tokens INTEGER NOT NULL,
-    cached_tokens INTEGER NOT NULL,
-    written_tokens INTEGER NOT NULL,
-    settled_at REAL  -- seconds of search, over all resumes; null while in flight
-);
-CREATE TABLE IF NOT EXISTS entries (
-    key TEXT PRIMARY KEY,
-    attempt INTEGER,  -- null for a checkpoint
-    data BLOB NOT NULL,
-    digest TEXT NOT NULL
-);
--- Work that died with its process reached no service, so nobody was billed for it.
-DELETE FROM attempts WHERE settled_at IS NULL AND NOT remote;
-"""
-_COUNTS = ("queries", "input_tokens", "output_tokens", "cached_tokens", "written_tokens")
+log = logging.getLogger(__name__)
+
+Entry = tuple[str, bytes]
 
 
 class Journal:
@@ -45,17 +22,19 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._db = sqlite3.connect(path, check_same_thread=False)
-        try:
-            self._db.executescript(_SCHEMA)
-            (before,) = self._db.execute("SELECT max(settled_at) FROM attempts").fetchone()
-        except sqlite3.Error:
-            self._db.close()
-            raise
-        self._started: float = time.perf_counter() - (before or 0.0)
-
-    def close(self) -> None:
-        self._db.close()
+        with ExitStack() as opened:
+            self._db = open_tables(path)
+            opened.callback(self._db.close)
+            self._tally = Tally(_tally_of(path))
+            opened.callback(self._tally.close)
+            last, before = self._db.execute(
+                "SELECT max(max(id), (SELECT ifnull(max(attempt), 0) FROM entries)), "
+                "max(settled_at) FROM attempts"
+            ).fetchone()
+            self._last: int = max(last or 0, self._tally.attempts)
+            self._started: float = time.perf_counter() - (before or 0.0)
+            self._reconcile()
+            self.close = opened.pop_all().close
 
     @property
     def seconds(self) -> float:
@@ -63,60 +42,66 @@ class Journal:
 
     def usage(self, *, lost: bool = False) -> dict[Role, Usage]:
         """The total of all attempts, or of those that got no reply."""
-        sums = ", ".join(f"sum({count})" for count in _COUNTS)
+        sums = ", ".join(f"sum({count})" for count in COUNTS)
         which = "WHERE id NOT IN (SELECT attempt FROM entries WHERE attempt NOT NULL)" * lost
         totals = self._db.execute(f"SELECT role, {sums} FROM attempts {which} GROUP BY role")
         return {role: Usage(*counts) for role, *counts in totals}
 
-    def attempt(self, role: Role, remote: bool, most: Usage) -> int | None:
-        """Write a request down before it is sent. Returns the id that `settle` takes."""
+    def attempt(self, role: Role, most: Usage) -> int:
+        """Write a request down before it is sent, with what it costs if it is never settled."""
+        self._last += 1
         with self._db:
-            return self._db.execute(
-                "INSERT INTO attempts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, NULL)",
-                (role, remote, *_counts(most)),
-            ).lastrowid
+            put(self._db, "attempts", self._last, role, *_counts(most), None)
+        self._tally.add(role, 1, most)
+        return self._last
 
-    def settle(self, attempt: int | None, usage: Usage, entry: tuple[str, bytes] | None) -> None:
-        """Record what an attempt cost, and its reply under a key if it got one."""
-        changes = ", ".join(f"{count} = ?" for count in _COUNTS)
+    def settle(
+        self, number: int, role: Role, most: Usage, usage: Usage, entry: Entry | None
+    ) -> None:
+        """Record what an attempt cost in the place of `most`, and its reply if it got one."""
         with self._db:
             if entry:
-                self._insert(*entry, attempt)
-            self._db.execute(
-                f"UPDATE attempts SET {changes}, settled_at = ? WHERE id = ?",
-                (*_counts(usage), self.seconds, attempt),
-            )
+                put(self._db, "entries", entry[0], number, *_counts(usage), entry[1])
+            put(self._db, "attempts", number, role, *_counts(usage), self.seconds)
+        self._tally.add(role, 0, usage - most)
 
     def checkpoint(self, key: str, data: bytes) -> bytes:
         """Return what was first stored under this key, storing `data` if nothing was."""
         if stored := self.get(key):
             return stored[0]
         with self._db:
-            self._insert(key, data, None)
+            put(self._db, "entries", key, None, *_counts(Usage()), data)
         return data
 
     def get(self, key: str) -> tuple[bytes, Usage] | None:
         """An entry, and what it cost."""
-        found = self._db.execute(
-            f"SELECT data, digest, {', '.join(_COUNTS)} FROM entries "
-            "LEFT JOIN attempts ON id = attempt WHERE key = ?",
-            (key,),
-        ).fetchone()
-        if found is None:
+        if not (row := self._db.execute("SELECT * FROM entries WHERE key = ?", (key,)).fetchone()):
             return None
-        data, expected, *counts = found
-        # SQLite checks its own structure but not the bytes of a value.
-        if digest(data) != expected:
-            raise ServiceError(
-                f"{self._path} holds a damaged reply. Restore the file, or use a new --out."
-            )
-        return data, Usage(*(count or 0 for count in counts))
+        if not is_whole(row):
+            log.warning("%s holds a damaged entry, which is made again.", self._path)
+            return None
+        return row[-2], Usage(*row[2:-2])
 
-    def _insert(self, key: str, data: bytes, attempt: int | None) -> None:
-        self._db.execute(
-            "INSERT INTO entries VALUES (?, ?, ?, ?)", (key, attempt, data, digest(data))
-        )
+    def _reconcile(self) -> None:
+        """Attempts that the file has lost stay on the bill."""
+        tally, held = self._tally, self.usage()
+        (attempts,) = self._db.execute("SELECT count(*) FROM attempts").fetchone()
+        with self._db:
+            for role, total in tally.totals.items() if attempts < tally.attempts else ():
+                missing = [max(0, n) for n in _counts(total - held.get(role, Usage()))]
+                self._last, attempts = self._last + 1, attempts + 1
+                put(self._db, "attempts", self._last, role, *missing, self.seconds)
+        tally.attempts, tally.totals = attempts, self.usage()
+        tally.store()
+
+
+def delete_journal(path: Path) -> None:
+    remove(_tally_of(path), path, path.with_name(f"damaged-{path.name}"))
+
+
+def _tally_of(path: Path) -> Path:
+    return path.with_suffix(".tally")
 
 
 def _counts(usage: Usage) -> list[int]:
-    return [getattr(usage, count) for count in _COUNTS]
+    return [int(getattr(usage, count)) for count in COUNTS]

@@ -77,8 +77,7 @@ class Ledger:
         with self._lock:
             found = self._journal.get(key) if self._journal else None
             if found and key not in self._seen:
-                self._seen.add(key)
-                _add(self._asked, role, found[1])
+                self._count(role, key, found[1])
             return found[0] if found else None
 
     def checkpoint(self, key: str, data: bytes) -> bytes:
@@ -97,10 +96,12 @@ class Ledger:
                         "paid for but lost, or took more than planned. Raise the cap to continue."
                     )
                 self._changed.wait()
-            number = self._journal.attempt(role, remote, most) if self._journal else None
+            # Work that dies with this process has reached no service, so nobody is billed for it.
+            owed = most if remote else Usage()
+            number = self._journal.attempt(role, owed) if self._journal else 0
             _add(self._spent, role, most)
             self._in_flight += 1
-        attempt = Attempt(most if remote else Usage())
+        attempt = Attempt(owed)
         try:
             yield attempt
         finally:
@@ -110,11 +111,15 @@ class Ledger:
                 self._changed.notify_all()
                 entry = None if attempt.reply is None else (key, attempt.reply)
                 if self._journal:
-                    self._journal.settle(number, attempt.usage, entry)
+                    self._journal.settle(number, role, owed, attempt.usage, entry)
                 if entry:
-                    _add(self._asked, role, attempt.usage)
-                    if self._journal:
-                        self._seen.add(key)
+                    self._count(role, key, attempt.usage)
+
+    def _count(self, role: Role, key: str, usage: Usage) -> None:
+        _add(self._asked, role, usage)
+        # Only a search needs to tell a repeat, and a prediction's memory must not grow.
+        if self.compares and self._journal:
+            self._seen.add(key)
 
     def _total(self, by_role: dict[Role, Usage]) -> Usage:
         with self._lock:
