@@ -6,6 +6,7 @@ import unicodedata
 # Chinese, Japanese and Thai put no spaces between words, so each character counts as one.
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 _UNSPACED = re.compile(f"([{UNSPACED}])")
+_ASCII_WORD = re.compile("[a-z0-9]+")
 _WRAPPING = "\"'`*\u201c\u201d\u2018\u2019 "
 
 
@@ -26,5 +27,7 @@ def spaced(text: str) -> str:
 
 def words(text: str) -> list[str]:
     """Runs of letters, digits and the marks that combine with them."""
+    if text.isascii():
+        return _ASCII_WORD.findall(text.lower())
     kept = (c if unicodedata.category(c)[0] in "LNM" else " " for c in fold(text))
     return spaced("".join(kept)).split()

@@ -311,6 +311,22 @@ def test_entities_are_read_from_lists_tags_and_csv_alike(tmp_path, write):
     assert plan.data.inputs == ("text",)
 
 
+def test_auto_mines_and_paraphrases_only_a_cloze():
+    def planned(*, masked, **options):
+        backend = WritingBackend(soft=False)
+        offered = {*backend.facts.capabilities} ^ (
+            {Capability.MASK_FILLING, Capability.GENERATION} if masked else set()
+        )
+        backend.facts = backend.facts.model_copy(update={"capabilities": tuple(offered)})
+        plan = bbt.dry_run(make_items(90), model=backend, out="unused", **options)
+        return {stage.method for stage in plan.stages} & {"mine", "paraphrase"}
+
+    own = {"template": "{input} is half of {answer}."}
+    assert planned(masked=True) == planned(masked=False, **own) == set()
+    assert planned(masked=True, **own) == {"paraphrase"}
+    assert planned(masked=True, settings={"mine": {"corpus": ["So."]}}) == {"mine", "paraphrase"}
+
+
 def test_auto_tags_by_spans_on_a_model_that_cannot_write(tmp_path):
     backend = TaggingBackend()
     offered = {*backend.facts.capabilities, Capability.MASK_FILLING} - {Capability.GENERATION}

@@ -72,24 +72,30 @@ def split_rows(
                 "needs at least two. Add rows, or merge it with another class. If the answers are "
                 "free text, add --task generate."
             )
-    wanted = _quotas(counts, labels, holdout, shots)
-    have = np.zeros_like(wanted)
+    # As lists, since NumPy's calls would take most of a large file's time.
+    wanted, sizes, own = (
+        a.tolist() for a in (_quotas(counts, labels, holdout, shots).T, counts, targets)
+    )
+    have = [[0, 0, 0] for _ in sizes]
     parts: list[list[int]] = [[], [], []]
-    for g in rng.permutation(len(groups)):
-        classes = targets[groups[g]]
-        rarest = classes[counts[classes].argmin()]
+    for g in rng.permutation(len(groups)).tolist():
+        classes = [own[i] for i in groups[g]]
+        rarest = min(classes, key=sizes.__getitem__)
         # Training, then selection, must first get a row of each class. Then the emptiest fills.
-        filled = have[:, rarest] / np.maximum(wanted[:, rarest], 1e-9)
-        filled[wanted[:, rarest] == 0] = np.inf
-        part = 0 if not have[0, classes].all() else int(filled.argmin())
+        filled = [
+            n / most if most else np.inf
+            for n, most in zip(have[rarest], wanted[rarest], strict=True)
+        ]
+        part = filled.index(min(filled)) if all(have[c][0] for c in classes) else 0
         parts[part] += groups[g]
-        np.add.at(have[part], classes, 1)
+        for label in classes:
+            have[label][part] += 1
     if not parts[1]:
         raise InputError(
             "No rows are left for selection once duplicates and groups are kept together. "
             "Add more distinct rows."
         )
-    train, selection = (_stratify(part, targets, rng, shots) for part in parts[:2])
+    train, selection = (_stratify(part, own, rng, shots) for part in parts[:2])
     # The verdict stands for the data as it is, so rare classes get no head start there.
     return Split(train=train, selection=selection, holdout=rng.permutation(parts[2]).tolist())
 
@@ -118,15 +124,16 @@ def _quotas(
 
 
 def _stratify(
-    rows: list[int], targets: Ints, rng: np.random.Generator, most: int | None
+    rows: list[int], targets: list[int], rng: np.random.Generator, most: int | None
 ) -> tuple[int, ...]:
     """One row of each class, then the classes interleaved in their proportions."""
     by_class = defaultdict(list)
     for i in rng.permutation(rows).tolist():
         by_class[targets[i]].append(i)
     ranked = [
-        (rank / len(members[:most]), target, i)
+        (rank / len(kept), target, i)
         for target, members in by_class.items()
-        for rank, i in enumerate(members[:most])
+        for kept in [members[:most]]
+        for rank, i in enumerate(kept)
     ]
     return tuple(i for *_, i in sorted(ranked))

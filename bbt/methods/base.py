@@ -166,6 +166,7 @@ class Method(Record, ABC):
     early_queries: ClassVar[int | None] = None
     # A later method would undo its work.
     ends_chain: ClassVar[bool] = False
+    is_long_shot: ClassVar[bool] = False  # it seldom wins
 
     def for_text(self) -> "Method | None":
         """The method as it works on free text, if it does."""

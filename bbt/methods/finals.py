@@ -60,7 +60,7 @@ class TextRace(Race):
         likelihood = board.likelihood if wanted else None
         super().__init__(method, search, prompt, likelihood or board.examiner)
         if likelihood:
-            most = final_queries(search, min(FINAL_ROWS, len(self.rows)))
+            most = final_queries(search, len(self.rows))
             search.held_back = min(most, int(_FINAL_SHARE * search.queries_left))
 
     def winner(self) -> Prompt:
@@ -75,7 +75,9 @@ class TextRace(Race):
 
 
 def final_queries(search: Search, rows: int) -> int:
-    return 2 * rows * search.board.examiner.queries_a_row(search.incumbent.members[0])
+    return (
+        2 * min(FINAL_ROWS, rows) * search.board.examiner.queries_a_row(search.incumbent.members[0])
+    )
 
 
 def final(search: Search, trials: list[Trial]) -> Prompt:

@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import combinations, islice, pairwise
 from typing import Annotated, Literal, get_args
 
 import numpy as np
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 Source = Literal["middle", "path"]
 _ROWS, _SENTENCES_A_ROW, _LONGEST_SENTENCE = 2000, 5, 1000
-_WORDY = rf"[^\W{UNSPACED}]"
+_JOINED = re.compile(rf"[^\W{UNSPACED}]{{2}}")
 _ASIDE = re.compile(r"\s*\([^()]*\)")
 
 
@@ -82,13 +82,16 @@ class Mine(Rewording):
         train = search.train
         answers = [prompt.reader.spell(train.answer(i)) for i in range(len(train))]
         found = list(_matches(self.corpus, train.rows, answers))
-        named = {" ".join(words(answer)) for answer in answers} - {""}
+        named = {tuple(words(answer)) for answer in answers}
 
         def is_general(template: Template) -> bool:
             """A template that names an answer would favour it."""
-            own = f" {' '.join(words(' '.join(template.parts[::2])))} "
-            usable = is_usable(template, prompt.template, fills_masks=search.fills_masks)
-            return usable and not any(f" {answer} " in own for answer in named)
+            if not is_usable(template, prompt.template, fills_masks=search.fills_masks):
+                return False
+            own = words(" ".join(template.parts[::2]))
+            return named.isdisjoint(
+                tuple(own[a:b]) for a, b in combinations(range(len(own) + 1), 2)
+            )
 
         ranked = (filter(is_general, _commonest(found, own)) for own in self._templates(found))
         if not (field := list(dict.fromkeys(by_turns(*ranked)))):
@@ -145,10 +148,20 @@ def _places(sentence: str, texts: Iterable[tuple[str, str]]) -> dict[Stretch, st
     """Empty unless each text has a place of its own. An answer is often a part of its input."""
     places: dict[Stretch, str] = {}
     for name, text in texts:
-        pattern = rf"(?<!{_WORDY}){re.escape(text)}(?!{_WORDY})"
-        spans = (found.span() for found in re.finditer(pattern, sentence, re.IGNORECASE))
+        spans = _occurrences(sentence, text)
         free = next((s for s in spans if all(s[1] <= a or b <= s[0] for a, b in places)), None)
         if not (text and free):
             return {}
         places[free] = name
     return dict(sorted(places.items()))
+
+
+def _occurrences(sentence: str, text: str) -> Iterator[Stretch]:
+    """As whole words, in any case. A pattern for each text would take longer to compile."""
+    if len(sentence.lower()) == len(sentence):
+        sentence, text = sentence.lower(), text.lower()
+    start = -1
+    while (start := sentence.find(text, start + 1)) >= 0:
+        end = start + len(text)
+        if not any(at and _JOINED.match(sentence, at - 1) for at in (start, end)):
+            yield start, end

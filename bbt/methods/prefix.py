@@ -50,7 +50,7 @@ class Prefix(SoftSettings):
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         likelihood, rows = search.board.likelihood, search.selection
         assert likelihood and prompt.soft
-        search.held_back = final_queries(search, min(FINAL_ROWS, len(rows)))
+        search.held_back = final_queries(search, len(rows))
         holder, start = search.incumbent.members[0].direct(), prompt.soft
         held = likelihood.trial(holder, rows, likelihood.scores([(holder, rows)])[0])
         subspace, descent = self.subspace(start, search, rng), _Descent(self, search, rng)

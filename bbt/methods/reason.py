@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from bbt.data.examples import Examples
 from bbt.methods.base import Search
 from bbt.methods.finals import open_race
 from bbt.methods.race import Entrant, Race, Racing, field_size, least_queries
+from bbt.methods.settings import Texts
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.formats import Feature, Features
@@ -40,20 +41,16 @@ class Reason(Racing):
     needs: ClassVar[frozenset[Capability]] = frozenset({Capability.GENERATION})
     share: ClassVar[int] = 15
     ends_chain: ClassVar[bool] = True
+    is_long_shot: ClassVar[bool] = True
 
     rows: int = Field(100, ge=8, le=10_000)
-    triggers: tuple[str, ...] = TRIGGERS
+    triggers: Texts = TRIGGERS
     parts: int = Field(3, ge=0, le=8)
     examples: int = Field(3, ge=0, le=20)
     samples: int = Field(3, ge=1, le=40)
     temperature: float = Field(0.7, gt=0, le=2)
     room: int = Field(256, ge=8, le=MOST_ROOM)
     gain: float = Field(0.02, ge=0, le=1)
-
-    @field_validator("triggers", mode="before")
-    @classmethod
-    def _take_one(cls, value: Any) -> Any:
-        return [text for text in ([value] if isinstance(value, str) else value) if text]
 
     def for_text(self) -> Self:
         # The likelihood of an answer after a thought says nothing that the answer does not.
@@ -91,7 +88,7 @@ class Reason(Racing):
         race = open_race(self, search, prompt)
         plain, later = race.leader, bool(self.examples or self.samples > 1)
         queries = int(search.queries_left * (_TRIGGER_SHARE if later else 1))
-        field = [self._thinking(prompt, trigger) for trigger in self.triggers]
+        field = [self._thinking(prompt, trigger) for trigger in self.triggers if trigger]
         field[1:1] = [self._thinking(prompt, IN_PARTS, self.parts)] * bool(self.parts)
         race.heat(race.enter(field[: max(1, field_size(queries // 2, len(field)))]), queries)
         best = self._best(race)

@@ -6,8 +6,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Literal
 
-import numpy as np
-
 from bbt.prompts.similarity import Index, Inputs, index_of
 from bbt.text import fold
 
@@ -35,7 +33,9 @@ class Demos:
     inline: bool = False
 
     def pick(self, rows: Inputs) -> Iterator[list[Demo]]:
-        return map(self.chosen, rows, self._rankings(rows))
+        if self.order == "given":
+            return (self.chosen(row, range(len(self.examples))) for row in rows)
+        return (self.chosen(row, self._index.ranking(row)) for row in rows)
 
     def chosen(self, row: Mapping[str, str], ranking: Iterable[int]) -> list[Demo]:
         """A row is never its own demonstration."""
@@ -43,13 +43,6 @@ class Demos:
         others = (self.examples[i] for i in ranking if self._identities[i] != own)
         chosen = list(islice(others, self.count))
         return chosen[::-1] if self.order == "similar_last" else chosen
-
-    def _rankings(self, rows: Inputs) -> Iterator[Iterable[int]]:
-        if self.order == "given":
-            yield from (range(len(self.examples)) for _ in rows)
-        elif rows:
-            for cosines in self._index.similarity(rows):
-                yield np.argsort(-cosines, kind="stable")
 
     @cached_property
     def _index(self) -> Index:

@@ -1,9 +1,10 @@
 """What a model returned for some rows under one prompt."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import count, repeat
+from typing import Any, Self, cast
 
 import numpy as np
 import safetensors.numpy
@@ -48,15 +49,28 @@ class Replies:
         return cls(arrays["scores"], names[arrays["places"]], arrays["logprobs"])
 
     def packed(self) -> bytes:
-        names: dict[str, int] = {}
-        places = [names.setdefault(token, len(names)) for token in self.tokens.flat]
+        names = self.numbering()
+        places = self.places(names)
         arrays = {
             "scores": self.scores,
             "logprobs": self.logprobs,
-            "places": np.array(places, np.min_scalar_type(len(names))).reshape(self.tokens.shape),
+            "places": places.astype(np.min_scalar_type(len(names))),
             "names": np.frombuffer(json.dumps(list(names)).encode(), np.uint8),
         }
         return safetensors.numpy.save({k: np.ascontiguousarray(v) for k, v in arrays.items()})
+
+    def numbering(self) -> dict[str, int]:
+        """Of the distinct tokens, as they first occur."""
+        return dict(zip(dict.fromkeys(self._listed), count(), strict=False))
+
+    def places(self, numbers: Mapping[str, int]) -> Ints:
+        """Each token's number. One that has none gets the next."""
+        found = map(numbers.get, self._listed, repeat(len(numbers)))
+        return np.fromiter(found, np.intp, self.tokens.size).reshape(self.tokens.shape)
+
+    @property
+    def _listed(self) -> list[str]:
+        return cast(list[str], self.tokens.ravel().tolist())
 
     def __len__(self) -> int:
         return len(self.scores)

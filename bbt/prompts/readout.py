@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import repeat
 from typing import Annotated
 
 import numpy as np
@@ -64,13 +63,12 @@ def heights(replies: Replies, places: Mapping[str, int]) -> Floats:
 
     One is added, so that being listed counts. A token that is not listed has zero.
     """
-    rows, top = replies.tokens.shape
-    found = map(places.get, replies.tokens.flat, repeat(len(places)))
-    columns = np.fromiter(found, np.intp, rows * top).reshape(rows, top)
+    rows, columns = len(replies), replies.places(places)
     listed = np.isfinite(replies.logprobs)
     last = replies.logprobs.min(axis=1, where=listed, initial=0, keepdims=True)
     matrix = np.zeros((rows, len(places) + 1))
     # Two tokens can have one spelling.
     above = np.where(listed, replies.logprobs - last + 1, 0).astype(float)
-    np.maximum.at(matrix, (np.arange(rows)[:, None], columns), above)
+    cells = columns + matrix.shape[1] * np.arange(rows)[:, None]
+    np.maximum.at(matrix.ravel(), cells.ravel(), above.ravel())
     return matrix[:, :-1]

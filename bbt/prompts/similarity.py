@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, count, repeat
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from bbt.arrays import Floats
 
 Inputs = Sequence[Mapping[str, str]]
+_KEPT_RANKS = 64
 
 
 def row_text(row: Mapping[str, str]) -> str:
@@ -36,14 +37,25 @@ class Index:
         # The last place is for the n-grams that no indexed row has.
         self._rarity = np.r_[1 + np.log((1 + len(texts)) / (1 + np.array([*holders.values()]))), 0]
         self._columns = self._vectors(counts).T.tocsr()
+        # A race renders each row under many prompts, and sizes it before that.
+        self._nearest = lru_cache(4096)(lambda text: self._ranked(text)[:_KEPT_RANKS].copy())
 
     def similarity(self, rows: Inputs) -> Floats:
-        """Cosines, (rows, indexed rows). Rounded, so that ties fall alike on every machine."""
-        cosines = []
-        for row in rows:
-            places, weights = self._weighted(grams(row_text(row)))
-            cosines.append(self._columns[places].T @ weights)
-        return np.round(cosines, 9)
+        """Cosines, (rows, indexed rows)."""
+        return np.array([self._cosines(row_text(row)) for row in rows])
+
+    def ranking(self, row: Mapping[str, str]) -> Iterator[int]:
+        """The indexed rows, nearest first."""
+        yield from self._nearest(text := row_text(row))
+        yield from self._ranked(text)[_KEPT_RANKS:]
+
+    def _ranked(self, text: str) -> Any:
+        return np.argsort(-self._cosines(text), kind="stable")
+
+    def _cosines(self, text: str) -> Floats:
+        """Rounded, so that ties fall alike on every machine."""
+        places, weights = self._weighted(grams(text))
+        return np.asarray(self._columns[places].T @ weights).round(9)
 
     def _vectors(self, counts: list[Counter[str]]) -> Any:
         from scipy.sparse import csr_array

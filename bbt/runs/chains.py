@@ -79,7 +79,10 @@ def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
         if tags and "spans" in suited and Capability.GENERATION not in offered:
             return [("spans",)]
         if isinstance(task.metric, TextMetric):
-            return _for_text(suited - ({"soft"} if task.metric.lenient else set()), offered)
+            suited -= {"soft"} if task.metric.lenient else set()
+            # Other words have paid only for a sentence with a gap, on a model that fills it.
+            cloze = Capability.GENERATION not in offered and (options.template or "mine" in suited)
+            return _for_text(suited - (set() if cloze else {"paraphrase"}), offered)
         return _for_labels(task, options, facts, suited, probabilities=probabilities)
     chain = () if named == ("none",) else named
     for name in chain:
@@ -108,10 +111,10 @@ def allowed_chains(task: Task, options: Options, models: Models) -> list[Chain]:
 
 def _for_text(suited: set[str], offered: set[Capability]) -> list[Chain]:
     # Demonstrations go first, so that the others are raced on answers of the right form.
-    order = ("demos", "templates", "ape", "reflect", "soft", "reason")
+    order = ("demos", "templates", "mine", "paraphrase", "ape", "reflect", "soft", "reason")
     # A model that only fills masks has more use for a template.
     last = ("templates", "demos") if Capability.GENERATION in offered else ("demos", "templates")
-    dropped = ("soft", "reason", "reflect", last[0], "ape", last[1])
+    dropped = ("soft", "reason", "reflect", last[0], "ape", last[1], "paraphrase", "mine")
     chains = (tuple(names) for names in _shrinking([n for n in order if n in suited], dropped))
     return [chain for chain in dict.fromkeys(chains) if chain]
 

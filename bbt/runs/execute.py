@@ -136,10 +136,7 @@ class Execution:
         board: Board,
     ) -> Result:
         manifest, stages, gateway = self._manifest, self._manifest.plan.stages, board.gateway
-        # A model that also proposes gets other texts too, so the user's rows are looked up.
-        rows = list({row_key(row): row for row in self._task.examples.rows}.values())
-        both = self._task.baseline, winner
-        cut, refused = (count_noted(both, rows, noted) for noted in (gateway.cut, gateway.refused))
+        cut, refused = (self._count(own, winner) for own in (gateway.cut, gateway.refused))
         if cut:
             log.warning("%d rows were cut to fit the model's context.", cut)
         if refused:
@@ -174,6 +171,15 @@ class Execution:
             usage=Bill.of(gateway.ledger.spent, manifest.caps),
             seconds=Seconds(search=round(gateway.ledger.seconds, 3)),
         )
+
+    def _count(self, noted: set[tuple[str, ...]], winner: Answerer) -> int:
+        """The user's distinct rows among these. A model that also proposes gets other texts too."""
+        plan, split = self._manifest.plan, self._manifest.split
+        sent = [*split.holdout[: plan.holdout_rows]]
+        sent += split.train[: max((s.train_rows for s in plan.stages), default=0)]
+        sent += split.selection[: max((s.selection_rows for s in plan.stages), default=0)]
+        rows = {row_key(row): row for row in self._task.examples.take(sent).rows}
+        return count_noted((self._task.baseline, winner), [*rows.values()], noted)
 
     def _per_row(self, answerer: Answerer, gateway: Gateway) -> PerRow:
         caps = self._manifest.caps

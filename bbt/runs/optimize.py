@@ -57,6 +57,7 @@ def optimize(
             stack.enter_context(folder.locked())
             if folder.read(setup.inputs):
                 raise InputError(f"Another run has just started in {folder.path}.")
+            folder.clear()  # of a deleted run's tally
         show(preview)
         folder.write(manifest)
         ledger = Ledger(manifest.caps, Journal(folder.path / JOURNAL_FILE), compares=True)

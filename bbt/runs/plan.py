@@ -120,8 +120,9 @@ class Planner:
         return kept
 
     def _blunts_verdict(self, plan: Plan) -> bool:
-        """Reasoning seldom wins, so room for its many queries a row must cost no held-out rows."""
-        return "reason" in plan.chain and plan.holdout_rows < len(self._task.split.holdout)
+        """Room for a long shot's many queries a row must cost no held-out rows."""
+        gambles = any(self._methods[name].is_long_shot for name in plan.chain)
+        return gambles and plan.holdout_rows < len(self._task.split.holdout)
 
     def _is_worthwhile(self, stage: Stage) -> bool:
         method, rows = self._methods[stage.method], (stage.train_rows, stage.selection_rows)

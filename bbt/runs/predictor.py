@@ -1,11 +1,8 @@
 """A saved prompt, put to use."""
 
-import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +12,19 @@ from bbt.data.examples import Examples, read_examples, read_inputs, read_solved
 from bbt.data.read import Parts, Rows, read_table
 from bbt.errors import InputError, ServiceError
 from bbt.prompts.ensemble import Answerer
-from bbt.prompts.file import Origin, load_prompt, prompt_digest
+from bbt.prompts.file import Origin, load_prompt
 from bbt.prompts.similarity import Inputs
 from bbt.report.result import Bill, Estimate
-from bbt.runs.models import Models, check_answers
+from bbt.runs.answering import NOTICES, Answering, OnRows
 from bbt.runs.options import Access, read_options
-from bbt.runs.pending import pending_journal
 from bbt.runs.predictions import Prediction, predictions
-from bbt.runs.reopen import SavedModel
 from bbt.runs.sheet import write_predictions
 from bbt.runs.threads import in_thread
 from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
 from bbt.scoring.evaluator import answered
-from bbt.scoring.referee import Referee, longest_reply, marking_sample, marking_usage
-from bbt.scoring.requests import all_requests, count_noted, requests_for
-from bbt.service.budget import Caps, Usage
-from bbt.service.gateway import Gateway, measure, open_gateway
-from bbt.service.ledger import Ledger
-from bbt.service.protocol import Backend, Request
-from bbt.service.remote import PROBE_QUERIES, SAMPLE_ROWS
-from bbt.storage import digest
+from bbt.service.protocol import Backend
 
-log = logging.getLogger(__name__)
-
-OnRows = Callable[[int, int], None]
 _ROWS_AT_ONCE = 256
-_NOTICES = {
-    "cut": "%d of %d rows were cut to fit the model's context.",
-    "refused": "The service refused %d of %d rows.",
-    "unread": "For %d of %d rows, the reply showed no whole answer. Their lines have a `problem`.",
-}
 
 
 class Predictor:
@@ -59,12 +39,8 @@ class Predictor:
         judge: str | Backend | None = None,
     ) -> None:
         self.prompt, self.origin = prompt, origin
-        self._access, self._throttle = access, access.throttle()
-        self._model = SavedModel("model", origin.model, model, access)
-        self._judge = SavedModel("judge", origin.judge, judge, access.of_judge())
         self.metric = "judge" if judge else origin.metric
-        self._checked: Backend | None = None
-        self._caps: dict[bool, Caps] = {}
+        self._answering = Answering(prompt, origin, model, access, judge)
 
     def predict(self, rows: Rows) -> list[Prediction]:
         """`{"label": ..., "probabilities": {label: p}}` or `{"output": ...}` for each row."""
@@ -84,8 +60,8 @@ class Predictor:
         # A bad row is found before anything is spent.
         if not (total := sum(map(len, self._inputs(parts)))):
             return
-        with self._ledger(rows, self._inputs(parts), None, resume=resume) as ledger:
-            for gateway, inputs in self._batches(
+        with self._answering.ledger(rows, self._inputs(parts), None, resume=resume) as ledger:
+            for gateway, inputs in self._answering.batches(
                 self._inputs(parts), total, ledger, counts, on_rows
             ):
                 lines = predictions(gateway, self.prompt, inputs)
@@ -125,9 +101,11 @@ class Predictor:
         chosen, examples = find_metric(named, text=self.prompt.writes), self._examples(rows, label)
         judged = examples if named == "judge" else None
         counts, parts, done = Counter[str](), [], 0
-        with self._ledger(rows, _in_parts(examples.rows), judged, resume=resume) as ledger:
-            referee = self._referee(ledger) if judged else None
-            batches = self._batches(
+        with self._answering.ledger(
+            rows, _in_parts(examples.rows), judged, resume=resume
+        ) as ledger:
+            referee = self._answering.referee(ledger) if judged else None
+            batches = self._answering.batches(
                 _in_parts(examples.rows), len(examples), ledger, counts, on_rows
             )
             for gateway, inputs in batches:
@@ -142,7 +120,7 @@ class Predictor:
             "metric": metric_name(named),
             "score": chosen.score(results[kept], examples.targets[kept]),
             "rows": len(kept),
-            **{f"rows_{kind}": counts[kind] for kind in _NOTICES},
+            **{f"rows_{kind}": counts[kind] for kind in NOTICES},
             "usage": Bill.of(ledger.spent, ledger.caps).model_dump(),
         }
 
@@ -152,8 +130,8 @@ class Predictor:
         """What predicting would cost, or with `metric="judge"` evaluating. It sends no query."""
         judged = self._examples(rows, label) if metric == "judge" and self.prompt.writes else None
         parts = _in_parts(judged.rows) if judged else self._inputs(self._parts(rows))
-        (usage, total), facts = self._checked_usage(parts, judged), self._model.backend.facts
-        bill = Bill.of(usage, self._priced(judged))
+        (usage, total), facts = self._answering.checked_usage(parts, judged), self._answering.facts
+        bill = Bill.of(usage, self._answering.caps(judged))
         return Estimate(model=facts.name, endpoint=facts.endpoint, rows=total, usage=bill)
 
     def _parts(self, rows: Rows) -> Parts:
@@ -171,106 +149,9 @@ class Predictor:
             return read_solved(table, self.prompt.columns, column)
         return read_examples(table, self.prompt.columns, column, self.prompt.verbalizer.labels)
 
-    def _priced(self, judged: Examples | None) -> Caps:
-        if (key := bool(judged)) not in self._caps:
-            models = Models(self._model.backend, judge=self._judge.backend if judged else None)
-            self._caps[key] = self._access.caps(models.priced(self._access))
-        return self._caps[key]
-
-    @contextmanager
-    def _ledger(
-        self, rows: Rows, parts: Iterable[Inputs], judged: Examples | None, *, resume: bool
-    ) -> Iterator[Ledger]:
-        caps, name = self._priced(judged), ""
-        if (caps.max_queries, caps.max_tokens, caps.max_cost) != (None, None, None):
-            self._checked_usage(parts, judged)
-        if resume and isinstance(rows, str | os.PathLike):
-            file, facts = Path(rows).resolve(), self._model.backend.facts
-            asked = prompt_digest(self.prompt, self.origin), facts.name, facts.endpoint
-            name = digest(str(file), asked)
-        with pending_journal(name) if name else nullcontext() as journal:
-            yield Ledger(caps, journal)
-
-    def _checked_usage(self, parts: Iterable[Inputs], judged: Examples | None) -> tuple[Usage, int]:
-        """Also counts the rows. Half a file's answers are of little use, so a low cap refuses."""
-        backend, caps, usage, last = self._model.backend, self._priced(judged), Usage(), Usage()
-        total = 0
-        for inputs in parts:
-            total += len(inputs)
-            for request in all_requests(self.prompt, inputs, backend.facts):
-                sizes = measure(backend, request)
-                usage, last = usage + sizes.usage(), max(last, sizes.reserved, key=_tokens)
-        # The last request must still find room for the most that it can cost.
-        usage = caps.priced("model", _probed(usage, self._model) + replace(last, queries=0))
-        if judged:
-            reply = longest_reply(self.prompt)
-            replies = [(*pair, reply) for pair in zip(judged.rows, judged.solutions, strict=True)]
-            marking = marking_usage(self._judge.backend, self.origin.rubric, replies)
-            usage += caps.priced("judge", _probed(marking, self._judge))
-        if needed := caps.needed(usage):
-            raise InputError(f"These {total:,} rows need {needed}. Nothing was sent.")
-        return usage, total
-
-    def _referee(self, ledger: Ledger) -> Referee:
-        rubric = self.origin.rubric
-        backend = self._judge.ready(lambda: marking_sample(rubric), ledger, self._throttle)
-        return Referee(open_gateway(backend, ledger, role="judge", throttle=self._throttle), rubric)
-
-    def _batches(
-        self,
-        parts: Iterable[Inputs],
-        total: int,
-        ledger: Ledger,
-        counts: Counter[str],
-        on_rows: OnRows | None,
-    ) -> Iterator[tuple[Gateway, Inputs]]:
-        """A gateway for each part of the rows. `counts` has the rows of each kind in `_NOTICES`."""
-        done = before = size = 0
-        served: set[str] = set()
-
-        def on_queries(asked: int) -> None:
-            if on_rows:
-                on_rows(done + min((asked - before) // self.prompt.queries, size), total)
-
-        for inputs in parts:
-            backend = self._ready(inputs, ledger)
-            before, size = ledger.asked.queries, len(inputs)
-            gateway = open_gateway(backend, ledger, throttle=self._throttle, on_queries=on_queries)
-            yield gateway, inputs
-            done += size
-            counts["cut"] += count_noted([self.prompt], inputs, gateway.cut)
-            self._model.compare(gateway.served)
-            served.update(model for model, _ in gateway.served)
-        if len(served) > 1:
-            log.warning("These answers come from several models: %s.", ", ".join(sorted(served)))
-        for kind, notice in _NOTICES.items():
-            if counts[kind]:
-                log.warning(notice, counts[kind], total)
-
-    def _ready(self, inputs: Inputs, ledger: Ledger) -> Backend:
-        def sample() -> Request:
-            member, asked = self.prompt.jobs(inputs[:SAMPLE_ROWS])[0]
-            asked = asked[:SAMPLE_ROWS] or [dict.fromkeys(member.columns, "a")]
-            return requests_for(member.direct(), asked, self._model.backend.facts)[0]
-
-        if self._checked is None:
-            backend = self._model.ready(sample, ledger, self._throttle)
-            check_answers(backend.facts, self.prompt)
-            self._checked = backend
-        return self._checked
-
 
 def _in_parts(inputs: Inputs) -> Iterator[Inputs]:
     return (inputs[at : at + _ROWS_AT_ONCE] for at in range(0, len(inputs), _ROWS_AT_ONCE))
-
-
-def _tokens(usage: Usage) -> int:
-    return usage.tokens
-
-
-def _probed(usage: Usage, model: SavedModel) -> Usage:
-    due = usage.queries and model.is_unprobed
-    return usage.times(1 + PROBE_QUERIES / usage.queries) if due else usage
 
 
 def load(

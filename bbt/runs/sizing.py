@@ -17,7 +17,7 @@ from bbt.runs.chains import Chain, uses_likelihood
 from bbt.runs.models import Models
 from bbt.runs.options import Options
 from bbt.runs.task import Task
-from bbt.scoring.referee import longest_reply, marking_usage
+from bbt.scoring.referee import longest_answers, marking_usage
 from bbt.scoring.requests import likelihood, requests_for, usage_of
 from bbt.service.budget import Caps, Usage
 from bbt.service.gateway import estimate, measure
@@ -154,8 +154,7 @@ class Sizer:
         if not (judge := self._models.judge):
             return Usage()
         rows = self._task.examples.take(self._task.split.train[:_SAMPLE_ROWS])
-        reply = longest_reply(self._task.baseline)
-        replies = [(*pair, reply) for pair in zip(rows.rows, rows.solutions, strict=True)]
+        replies = longest_answers(self._task.baseline, rows)
         usage = marking_usage(judge, self._options.rubric, replies)
         return self._caps.priced("judge", usage).times(1 / len(rows))
 

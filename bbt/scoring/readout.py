@@ -63,8 +63,8 @@ def fit_readout(
 
 def _likeliest(replies: Replies, count: int) -> list[str]:
     """By their mean root probability, which needs no labels and so spoils no left-out row."""
-    places = {token: i for i, token in enumerate(dict.fromkeys(replies.tokens.flat))}
-    columns = np.fromiter(map(places.__getitem__, replies.tokens.flat), np.intp)
+    places = replies.numbering()
+    columns = replies.places(places).ravel()
     mass = np.bincount(columns, np.exp(replies.logprobs.ravel() / 2.0), len(places))
     names = list(places)
     return [names[i] for i in np.argsort(-mass.round(6), kind="stable") if names[i]][:count]
@@ -128,7 +128,7 @@ def _name_weights(words: Sequence[Sequence[str]], replies: Replies) -> dict[str,
     parts = [{part.casefold() for word in own for part in _WORD.findall(word)} for own in words]
     counts = Counter(part for own in parts for part in own)
     norms = np.sqrt([max(1, len(own)) for own in parts])
-    folded = ((token, token.strip().casefold()) for token in dict.fromkeys(replies.tokens.flat))
+    folded = ((token, token.strip().casefold()) for token in replies.numbering())
     return {
         token: np.array([part in own for own in parts])
         * np.log1p(len(parts) / counts[part])

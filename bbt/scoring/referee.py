@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bbt.data.examples import Solution
+from bbt.data.examples import Examples, Solution
 from bbt.errors import ServiceError
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.parser import Parser
@@ -62,9 +62,11 @@ def marking_sample(rubric: str) -> ScoreRequest:
     return scoring(prompt, prompt.render(rows))
 
 
-def longest_reply(answerer: Answerer) -> str:
+def longest_answers(answerer: Answerer, rows: Examples) -> list[Answered]:
+    """The most that a judge can be shown of these rows."""
     assert isinstance(answerer.reader, Parser)
-    return "word " * answerer.reader.room
+    reply = "word " * answerer.reader.room
+    return [(*pair, reply) for pair in zip(rows.rows, rows.solutions, strict=True)]
 
 
 class Referee:

@@ -16,7 +16,7 @@ from bbt.scoring.author import Author
 from bbt.scoring.examiner import AnswerExaminer, Case, Exam, Examiner, LabelExaminer
 from bbt.scoring.memory import Memory, row_key
 from bbt.scoring.metrics import Metric
-from bbt.scoring.referee import Answered, Referee, longest_reply
+from bbt.scoring.referee import Answered, Referee, longest_answers
 from bbt.scoring.requests import likelihood
 from bbt.scoring.text_metrics import CLOSENESS, MERIT, UNREAD, Grade, TextMetric, token_f1
 from bbt.scoring.trial import TextTrial, Trial
@@ -88,8 +88,7 @@ class WritingExaminer(AnswerExaminer):
         if not self._referee:
             return usage
         new = {*map(row_key, self.memory.unasked(prompt, rows.rows))}
-        pairs = zip(rows.rows, rows.solutions, strict=True)
-        replies = [(*pair, longest_reply(prompt)) for pair in pairs if row_key(pair[0]) in new]
+        replies = [one for one in longest_answers(prompt, rows) if row_key(one[0]) in new]
         return usage + self._referee.usage(replies)
 
     def _grade(self, answered: Sequence[Answered]) -> None:

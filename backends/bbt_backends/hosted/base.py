@@ -39,7 +39,8 @@ _TOKENS_A_MESSAGE, _MOST_A_MESSAGE = 5, 12
 # For what a template adds only at times, such as a default system message.
 _SPARE_TOKENS = 64
 _MARGIN = 1.1
-_SHORTEST_CUT = 16
+_SHORTEST_CUT, _MOST_TOKENS = 16, 1 << 32
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
 class Counting(Record):
@@ -147,7 +148,7 @@ class HostedBackend(RemoteBackend, Generic[F]):
         usage = _usage(body.get("usage"), call.most)
         try:
             content = self._parse(call, body)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
+        except _MALFORMED as error:
             cause = str(error) if type(error) is ValueError else "it has another form"
             message = f"{self.connection.host} sent a reply that holds no answer: {cause[:80]}."
             billed = usage if body.get("usage") or not self.findings.reports_usage else Usage()
@@ -232,9 +233,9 @@ def _usage(reported: Any, most: Usage) -> Usage:
         output = max(output, int(reported.get("total_tokens") or 0) - tokens)
         cached = int(details.get("cached_tokens") or reported.get("prompt_cache_hit_tokens") or 0)
         written = int(details.get("cache_write_tokens") or 0)
-    except (LookupError, TypeError, ValueError, AttributeError):
+    except _MALFORMED:
         return most
-    if tokens <= 0 or min(output, cached, written) < 0:
+    if tokens <= 0 or min(output, cached, written) < 0 or tokens + output > _MOST_TOKENS:
         return most
     cached = min(cached, tokens)
     return Usage(1, tokens, output, cached, min(written, tokens - cached))
