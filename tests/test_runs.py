@@ -103,7 +103,10 @@ def test_a_damaged_reply_is_bought_again_and_billed(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(first, tmp_path / "cut")
     with closing(sqlite3.connect(tmp_path / "cut/journal.sqlite")) as db, db:
-        db.execute("UPDATE entries SET data = zeroblob(length(data)) WHERE attempt = 1")
+        first_reply = "SELECT min(rowid) FROM entries WHERE role NOT NULL"
+        db.execute(
+            f"UPDATE entries SET data = zeroblob(length(data)) WHERE rowid = ({first_reply})"
+        )
     assert run(second, tmp_path / "cut").usage.queries == first.queries + second.queries
     assert second.queries == whole.queries - first.queries + first.requests[0].queries
     assert prompt(tmp_path / "cut") == prompt(tmp_path / "whole")

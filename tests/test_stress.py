@@ -131,7 +131,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(seed, rig, tmp_path):
 def test_a_damaged_journal_keeps_its_whole_replies_and_its_bill(seed, rig, tmp_path):
     path = shutil.copytree(rig.stopped, tmp_path / "run") / "journal.sqlite"
     with closing(sqlite3.connect(path)) as db:
-        rows = db.execute("SELECT key, data, seal FROM entries WHERE attempt NOT NULL").fetchall()
+        rows = db.execute("SELECT key, data, seal FROM entries WHERE role NOT NULL").fetchall()
     before, after = path.read_bytes(), damage(path, np.random.default_rng(seed))
     # SQLite finds a row through its page and the table's index pages, which hold no reply.
     pages = [(before[at : at + 4096], after[at : at + 4096]) for at in range(0, len(before), 4096)]

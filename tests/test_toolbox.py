@@ -192,6 +192,14 @@ def test_a_transfer_takes_the_prompt_but_none_of_its_rows(tmp_path):
     ).best.soft_vectors
 
 
+def test_a_raised_cap_does_not_transfer_again(tmp_path):
+    case = scenario("transfer", tmp_path)
+    for cap in (800, 1200):
+        options = {"method": "transfer,demos", "holdout": 0, "max_queries": cap}
+        result = case.run(case.backend(), tmp_path / "run", **options)
+    assert result.methods == ("transfer", "demos", "demos")
+
+
 @pytest.mark.parametrize("kind", ["pair", "text"])
 def test_pretraining_sends_no_real_row(kind, tmp_path):
     pairs = [row | {"more": "so"} for row in make_rows(60)]
@@ -199,14 +207,13 @@ def test_pretraining_sends_no_real_row(kind, tmp_path):
         (ScriptedBackend(), pairs) if kind == "pair" else (WritingBackend(), make_items(60))
     )
     backend._reply = lambda *_: "word"
-    corpus = [f"line {i} of some plain text" for i in range(40)]
-    options = {"holdout": 0, "max_queries": 900}
+    corpus = [f"line{i}\u4eca\u65e5\u306f\u6674\u308c" for i in range(40)]
+    corpus += [next(iter(row.values())) for row in rows[:20]]
+    options = {"holdout": rows[:20], "max_queries": 1100}
     run(backend, tmp_path, "pretrain", rows, corpus=corpus, dimension=10, options=options)
-    sent = {
-        field for request in backend.requests for text in request.texts for field in text.fields
-    }
+    searched = (request for request in backend.requests if request.members > 1)
+    sent = {field for request in searched for text in request.texts for field in text.fields}
     assert sent and all(field.startswith("line") for field in sent)
-    assert any(request.members > 1 for request in backend.requests)
 
 
 def test_sharing_tunes_one_prompt_on_all_tasks_and_on_no_held_out_row(backend, tmp_path):
@@ -309,6 +316,10 @@ def test_entities_are_read_from_lists_tags_and_csv_alike(tmp_path, write):
     rows = [row | {"text": f"{i} {row['text']}"} for i in range(9)]
     plan = bbt.dry_run(rows, model=backend, out=tmp_path / "other", label="tags", method="none")
     assert plan.data.inputs == ("text",)
+    bare = [{"id": i, "tokens": [f"{i}", *tokens], "tags": ["O", *row["tags"]]} for i in range(30)]
+    assert run(backend, tmp_path / "bare", "spans", bare, options={"label": "tags"}).best.score == 1
+    with pytest.raises(InputError, match="numbers its tags"):
+        saved.evaluate([row | {"tags": [1, 2, 1, 0, 3]}], label="tags")
 
 
 def test_auto_mines_and_paraphrases_only_a_cloze():

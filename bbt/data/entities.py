@@ -17,10 +17,11 @@ _TAG = re.compile(r"O|[BI]-.+")
 
 def holds_entities(table: Table, column: str) -> bool:
     """Whether its cells are lists of `{"text", "type"}`, or of BIO tags beside `tokens`."""
-    cells = [as_list(row.get(column)) for row in table.rows]
-    if None in cells:
+    if any(as_list(row.get(column)) is None for row in table.rows):
         return False
-    items = [item for cell in cells for item in cell or ()]
+    items = [item for row in table.rows for item in as_list(row[column]) or ()]
+    if "tokens" in table.columns and items and all(str(item).isdigit() for item in items):
+        raise InputError(f"Column {column!r} numbers its tags. Give their names, such as B-person.")
     tags = "tokens" in table.columns and all(_TAG.fullmatch(str(item)) for item in items)
     return tags or all(isinstance(item, Mapping) and "text" in item for item in items)
 

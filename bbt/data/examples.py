@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bbt.arrays import Ints
-from bbt.data.cells import cell_text
+from bbt.data.cells import cell_text, input_text
 from bbt.data.entities import entity_answer, holds_entities
 from bbt.data.read import Table
 from bbt.errors import InputError
@@ -74,7 +74,7 @@ def read_inputs(table: Table, names: Sequence[str]) -> tuple[dict[str, str], ...
     for i, row in enumerate(table.rows):
         if missing := [column for column in columns.values() if column not in row]:
             raise InputError(f"{table.where(i)}, has no {missing[0]!r}. {mend}")
-        texts = {name: cell_text(row[column]).strip() for name, column in columns.items()}
+        texts = {name: input_text(name, row[column]) for name, column in columns.items()}
         _check_unicode(texts.values(), table, i)
         inputs.append(texts)
     return tuple(inputs)

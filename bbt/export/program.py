@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from bbt.data.cells import cell_text
+from bbt.data.cells import input_text
 from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.entities import listed_entities
 from bbt.prompts.layout import Layout
@@ -40,7 +40,7 @@ class Program:
     def predict(self, row: Mapping[str, Any]) -> Data:
         spelled = {str(name).casefold(): name for name in row}
         names = {name: name if name in row else spelled[name.casefold()] for name in self._columns}
-        inputs = {name: cell_text(row[own]).strip() for name, own in names.items()}
+        inputs = {name: input_text(name, row[own]) for name, own in names.items()}
         first = self._members[0]
         if first.parser or self._prompt["spans"]:
             output = self._written(inputs) if first.parser else self._tagged(inputs)

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import ClassVar, Literal
@@ -28,12 +28,15 @@ from bbt.service.gateway import Gateway, estimate
 from bbt.service.protocol import Backend, Capability, GenerateRequest, Request
 from bbt.storage import Record
 
+Growth = Literal["none", "continues", "repeats"]
+
 
 class Search:
     """One stage's rows, evaluator, proposer and allowance.
 
     `incumbent` is the result so far. With `must_gain`, the stage's own is dropped if no better.
-    `is_held_out` lets a method keep copies of the verdict's rows out of other data that it uses.
+    `is_held_out` says whether all of some texts are in the verdict's rows, so that a method can
+    keep those out of other data that it uses.
     """
 
     def __init__(
@@ -47,7 +50,7 @@ class Search:
         proposer: Gateway | None,
         allowance: Usage,
         name: str,
-        is_held_out: Callable[[Mapping[str, str]], bool],
+        is_held_out: Callable[..., bool],
     ) -> None:
         gateway = board.gateway
         self.board, self.metric = board, board.examiner.metric
@@ -157,7 +160,7 @@ class Method(Record, ABC):
     needs: ClassVar[frozenset[Capability]] = frozenset()
     # What a raised cap buys. A method that "continues" may stop on its allowance but must not
     # steer by it. One that "repeats" fits its work to the allowance, and is run once more.
-    growth: ClassVar[Literal["none", "continues", "repeats"]] = "continues"
+    growth: ClassVar[Growth] = "continues"
     needs_probabilities: ClassVar[bool] = False
     uses_proposer: ClassVar[bool] = False  # if there is one
     # Its weight when the stages divide the queries that are left once each has its least.

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from bbt.data.examples import Examples
+from bbt.errors import InputError
 from bbt.methods.base import Search
 from bbt.methods.finals import LabelRace
 from bbt.methods.race import RACE_ROWS, Entrant, Race, Racing
@@ -21,6 +22,7 @@ from bbt.scoring.calibration import fit_blend
 from bbt.scoring.evaluator import answered
 from bbt.scoring.text_metrics import MERIT
 from bbt.scoring.trial import LabelTrial, TextTrial, Trial
+from bbt.service.protocol import Backend
 
 _FEWEST_ROWS, _WORTHWHILE_ROWS = 16, 100
 # Members that a race has chosen are about equally good.
@@ -106,6 +108,13 @@ class _TextEnsembling(Ensembling):
     """The members' written answers vote."""
 
     rows: int = Field(RACE_ROWS, ge=8, le=10_000)
+
+    def start(self, prompt: Prompt, backend: Backend) -> Prompt:
+        if self.members < 3:
+            raise InputError(
+                "Two texts can only agree or tie, so ensemble.members must be 3 or more."
+            )
+        return prompt
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         examiner, rows = search.board.examiner, (search.selection + search.train).first(self.rows)

@@ -51,7 +51,9 @@ def write_rows(
     for reply, shown, target in zip(search.propose(request), samples, targets, strict=False):
         row, answer = read_row(reply, tuple(train.rows[0]))
         text = " ".join(row.values())
-        if not (row and len(text) <= longest and (answer or choices)) or search.is_held_out(row):
+        if not (row and len(text) <= longest and (answer or choices)) or search.is_held_out(
+            *row.values()
+        ):
             continue
         others = (
             " ".join(other.values()) for other in [r for r, _ in shown] + [r for r, *_ in kept]

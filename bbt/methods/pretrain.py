@@ -4,6 +4,8 @@ After PPT (Gu et al. 2022, arXiv:2109.04332), with `soft` in the place of gradie
 """
 
 import logging
+import math
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Literal
@@ -23,12 +25,14 @@ from bbt.prompts.verbalizer import Verbalizer, log_softmax
 from bbt.scoring.calibration import centre
 from bbt.scoring.evaluator import answered
 from bbt.service.protocol import Backend
+from bbt.text import UNSPACED
 
 log = logging.getLogger(__name__)
 
 # Texts that are labelled for each one that is kept.
 _LABELLED = 3
 _FEWEST_LINES, _LONGEST_LINE = 8, 1000
+_PIECE = re.compile(rf"\s*(?:[{UNSPACED}]|[^\s{UNSPACED}]+)")
 
 
 class _Pretraining(SoftSettings):
@@ -47,12 +51,10 @@ class _Pretraining(SoftSettings):
             raise InputError("pretrain makes tasks of one column, or for labels of two.")
         return super().start(prompt, backend)
 
-    def drawn(self, count: int, rng: np.random.Generator) -> list[tuple[str, str]]:
-        """Lines, each with the next."""
-        places = rng.permutation(len(self.corpus) - 1)[:count].tolist()
-        return [
-            (self.corpus[i][:_LONGEST_LINE], self.corpus[i + 1][:_LONGEST_LINE]) for i in places
-        ]
+    def drawn(self, count: int, search: Search, rng: np.random.Generator) -> list[tuple[str, str]]:
+        """Lines, each with the next. None is a text of a held-out row."""
+        lines = [line[:_LONGEST_LINE] for line in self.corpus if not search.is_held_out(line)]
+        return [(lines[i], lines[i + 1]) for i in rng.permutation(max(0, len(lines) - 1))[:count]]
 
     def tuned(
         self,
@@ -63,10 +65,10 @@ class _Pretraining(SoftSettings):
         rng: np.random.Generator,
     ) -> Prompt:
         """The pseudo-task's best prompt. Its rows are divided as the real ones are."""
-        cut = -(-len(rows) * len(search.train) // (len(search.train) + len(search.selection)))
-        cut = min(cut, len(rows) - 1)
-        aside = search.aside(start, rows.first(cut), rows.take(range(cut, len(rows))))
         if len(rows) >= _FEWEST_LINES // 2:
+            share = len(search.train) / (len(search.train) + len(search.selection))
+            cut = min(math.ceil(share * len(rows)), len(rows) - 1)
+            aside = search.aside(start, rows.first(cut), rows.take(range(cut, len(rows))))
             aside.pace(start, rows.rows)
             if aside.queries_left >= self.search_queries(cut, len(rows) - cut):
                 return run(start, aside, rng).members[0]
@@ -90,10 +92,10 @@ class Pretrain(_Pretraining, Soft):
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
         count = len(search.train) + len(search.selection)
         if len(prompt.columns) == 1:
-            rows = _self_labelled(prompt, self.drawn(_LABELLED * count, rng), count, search)
+            rows = _self_labelled(prompt, self.drawn(_LABELLED * count, search, rng), count, search)
             return self.tuned(super().run, prompt, rows, search, rng)
         # Does the second text follow the first?
-        lines = self.drawn(count, rng)
+        lines = self.drawn(count, search, rng)
         pairs = [(a, b if i % 2 else lines[i - 1][1]) for i, (a, b) in enumerate(lines)]
         inputs = tuple(dict(zip(prompt.columns, pair, strict=True)) for pair in pairs)
         rows = Examples(inputs, np.arange(len(pairs)) % 2, np.arange(len(pairs)))
@@ -107,13 +109,15 @@ class Pretrain(_Pretraining, Soft):
 class _TextPretrain(_Pretraining, Prefix):
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Prompt:
         """The task is to go on with a line, for as many words as the real answers have."""
-        size = int(np.median([len(own.answers[0].split()) for own in search.train.solutions]))
-        drawn = self.drawn(len(search.train) + len(search.selection), rng)
-        lines = [words for line, _ in drawn if len(words := line.split()) > 1]
+        size = int(
+            np.median([len(_PIECE.findall(own.answers[0])) for own in search.train.solutions])
+        )
+        drawn = self.drawn(len(search.train) + len(search.selection), search, rng)
+        lines = [words for line, _ in drawn if len(words := _PIECE.findall(line)) > 1]
         cuts = [int(rng.integers(len(words) // 2, len(words))) for words in lines]
         halves = [
-            (" ".join(w[:at]), " ".join(w[at : at + size]))
-            for w, at in zip(lines, cuts, strict=True)
+            ("".join(words[:at]), "".join(words[at : at + size]).strip())
+            for words, at in zip(lines, cuts, strict=True)
         ]
         rows = Examples(
             tuple({prompt.columns[0]: start} for start, _ in halves),

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from bbt.arrays import Floats
-from bbt.methods.base import Method, Search
+from bbt.methods.base import Growth, Method, Search
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.similarity import Inputs
 from bbt.scoring.examiner import Exam, Examiner
@@ -30,7 +30,7 @@ FIRST_TEMPLATE_ROWS = 6
 class Racing(Method):
     """A method that races candidates."""
 
-    growth: ClassVar[Literal["repeats"]] = "repeats"
+    growth: ClassVar[Growth] = "repeats"
     # To the training rows, so closely that these cannot judge them.
     fits_candidates: ClassVar[bool] = False
 

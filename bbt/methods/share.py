@@ -87,7 +87,7 @@ class Share(Soft):
 
     def run(self, prompt: Prompt, search: Search, rng: np.random.Generator) -> Answerer:
         def part(rows: Examples, like: Examples) -> Examples:
-            kept = [i for i, row in enumerate(rows.rows) if not search.is_held_out(row)]
+            kept = [i for i, row in enumerate(rows.rows) if not search.is_held_out(*row.values())]
             return rows.take(kept[: len(like)])
 
         aims = [self.aim(prompt, search)]

@@ -1,14 +1,14 @@
 """`transfer`: starts from another run's prompt, or from the best of several."""
 
 from dataclasses import replace
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
 from bbt.data.examples import Examples
 from bbt.errors import InputError
-from bbt.methods.base import Search
+from bbt.methods.base import Growth, Search
 from bbt.methods.finals import open_race
 from bbt.methods.race import Racing, least_queries
 from bbt.methods.settings import Run, Saved, as_list
@@ -24,6 +24,9 @@ Part = Literal["instruction", "template", "words", "soft"]
 
 class Transfer(Racing):
     """Demonstrations and fitted readings stay behind, since they hold the other run's rows."""
+
+    # Run again under a raised cap, it would undo the stages after it.
+    growth: ClassVar[Growth] = "none"
 
     runs: Annotated[tuple[Run, ...], BeforeValidator(as_list), BeforeValidator(split_commas)] = ()
     parts: Annotated[tuple[Part, ...], BeforeValidator(split_commas)] = Field(
@@ -43,8 +46,15 @@ class Transfer(Racing):
         if not self.runs:
             raise InputError("transfer needs a run to start from: --set transfer.runs=RUN.")
         for saved in self.runs:
-            if self._taken(saved, prompt).soft is not prompt.soft:
+            if (taken := self._taken(saved, prompt)).soft is not prompt.soft:
                 _check_model(saved, backend.facts)
+            if not (
+                taken.template.ends_in_slot or Capability.MASK_FILLING in backend.facts.capabilities
+            ):
+                raise InputError(
+                    f"The other run's template is {taken.template.text!r}, and this model cannot "
+                    "see a column that comes after {answer}. Leave it out of transfer.parts."
+                )
         return prompt
 
     def largest(self, prompt: Prompt, train: Examples) -> Prompt:

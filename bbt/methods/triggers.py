@@ -7,9 +7,10 @@ the model's own lists and from the rows.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from bbt.data.examples import Examples
 from bbt.lists import by_turns
@@ -17,10 +18,10 @@ from bbt.methods.base import Search
 from bbt.methods.climbing import Climbing
 from bbt.methods.gaps import gap, likely_words
 from bbt.methods.rewording import padded
-from bbt.methods.settings import Texts
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.rewriter import terms_of
 from bbt.prompts.template import SLOT, Template, reply_start
+from bbt.storage import split_commas
 
 _LONGEST_WORD, _GAP_ROWS, _ROW_WORDS = 15, 2, 300
 
@@ -41,7 +42,7 @@ class _Trigger:
 
 class Triggers(Climbing):
     length: int = Field(4, ge=1, le=20)
-    words: Texts = ()
+    words: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
 
     def largest(self, prompt: Prompt, train: Examples) -> Prompt:
         longest = max((_LONGEST_WORD, *(len(word.encode()) for word in self.words)))

@@ -36,7 +36,10 @@ def choose_template(
         columns = [name for name in table.columns if name not in (label, group)]
         if holds_entities(table, label):
             # Tokens repeat the text, and tags the answer.
-            columns = [c for c in columns if any(as_list(r.get(c)) is None for r in table.rows)]
+            plain = [c for c in columns if any(as_list(r.get(c)) is None for r in table.rows)]
+            columns = _shown_columns(table, plain, answers, text=True) if plain else []
+            if "tokens" in table.columns and all(map(_ID_NAME.search, columns)):
+                columns = ["tokens"]
         template = _plain_template(_shown_columns(table, columns, answers, text=text), text=text)
     mend = "Change the template, or rename the column."
     if any(table.find(column, mend) == label for column in template.columns):

@@ -1,6 +1,6 @@
 """Runs a plan's stages in turn, and records what each added and cost."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -114,12 +114,13 @@ class Stages:
         self._spare = replace(end - ledger.asked, queries=0).times(method.growth == "repeats")
         return found
 
-    def _is_held_out(self, row: Mapping[str, str]) -> bool:
-        return _gist(row) in self._held_out
+    def _is_held_out(self, *texts: str) -> bool:
+        return all(fold(text) in self._held_out for text in texts)
 
     @cached_property
-    def _held_out(self) -> set[frozenset[str]]:
-        return {*map(_gist, self._task.examples.take(self._manifest.split.holdout).rows)}
+    def _held_out(self) -> set[str]:
+        rows = self._task.examples.take(self._manifest.split.holdout).rows
+        return {fold(text) for row in rows for text in row.values()}
 
     def _as_first_found(self, found: Answerer, index: int) -> Answerer:
         """A replay that rounds differently must not make a winner a new prompt to pay for."""
@@ -146,10 +147,6 @@ class Stages:
             reader = gateway.checkpoint_record(f"{digest(path)}/pool", first.verbalizer)
             first = replace(first, weights=tuple(weights.tolist()), reader=reader)
         return self._board.note(replace(trial, answerer=first)) if trial else first
-
-
-def _gist(row: Mapping[str, str]) -> frozenset[str]:
-    return frozenset(map(fold, row.values()))
 
 
 def _words(prompt: Prompt) -> object:

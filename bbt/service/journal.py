@@ -27,11 +27,9 @@ class Journal:
             opened.callback(self._db.close)
             self._tally = Tally(_tally_of(path))
             opened.callback(self._tally.close)
-            last, before = self._db.execute(
-                "SELECT max(max(id), (SELECT ifnull(max(attempt), 0) FROM entries)), "
-                "max(settled_at) FROM attempts"
-            ).fetchone()
-            self._last: int = max(last or 0, self._tally.attempts)
+            query = "SELECT max(id), max(settled_at) FROM attempts"
+            last, before = self._db.execute(query).fetchone()
+            self._last: int = last or 0
             self._started: float = time.perf_counter() - (before or 0.0)
             self._reconcile()
             self.close = opened.pop_all().close
@@ -42,10 +40,8 @@ class Journal:
 
     def usage(self, *, lost: bool = False) -> dict[Role, Usage]:
         """The total of all attempts, or of those that got no reply."""
-        sums = ", ".join(f"sum({count})" for count in COUNTS)
-        which = "WHERE id NOT IN (SELECT attempt FROM entries WHERE attempt NOT NULL)" * lost
-        totals = self._db.execute(f"SELECT role, {sums} FROM attempts {which} GROUP BY role")
-        return {role: Usage(*counts) for role, *counts in totals}
+        totals, answered = self._totals("attempts"), self._totals("entries") if lost else {}
+        return {role: _beyond(own, answered.get(role, Usage())) for role, own in totals.items()}
 
     def attempt(self, role: Role, most: Usage) -> int:
         """Write a request down before it is sent, with what it costs if it is never settled."""
@@ -61,7 +57,7 @@ class Journal:
         """Record what an attempt cost in the place of `most`, and its reply if it got one."""
         with self._db:
             if entry:
-                put(self._db, "entries", entry[0], number, *_counts(usage), entry[1])
+                put(self._db, "entries", entry[0], role, *_counts(usage), entry[1])
             put(self._db, "attempts", number, role, *_counts(usage), self.seconds)
         self._tally.add(role, 0, usage - most)
 
@@ -82,13 +78,18 @@ class Journal:
             return None
         return row[-2], Usage(*row[2:-2])
 
+    def _totals(self, table: str) -> dict[Role, Usage]:
+        sums = ", ".join(f"cast(total({count}) AS INTEGER)" for count in COUNTS)
+        rows = self._db.execute(f"SELECT role, {sums} FROM {table} GROUP BY role")
+        return {role: Usage(*counts) for role, *counts in rows}
+
     def _reconcile(self) -> None:
         """Attempts that the file has lost stay on the bill."""
         tally, held = self._tally, self.usage()
         (attempts,) = self._db.execute("SELECT count(*) FROM attempts").fetchone()
         with self._db:
             for role, total in tally.totals.items() if attempts < tally.attempts else ():
-                missing = [max(0, n) for n in _counts(total - held.get(role, Usage()))]
+                missing = _counts(_beyond(total, held.get(role, Usage())))
                 self._last, attempts = self._last + 1, attempts + 1
                 put(self._db, "attempts", self._last, role, *missing, self.seconds)
         tally.attempts, tally.totals = attempts, self.usage()
@@ -101,6 +102,10 @@ def delete_journal(path: Path) -> None:
 
 def _tally_of(path: Path) -> Path:
     return path.with_suffix(".tally")
+
+
+def _beyond(usage: Usage, part: Usage) -> Usage:
+    return Usage(*(max(0, count) for count in _counts(usage - part)))
 
 
 def _counts(usage: Usage) -> list[int]:

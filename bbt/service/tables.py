@@ -21,8 +21,8 @@ _PRAGMAS = "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA s
 _TABLES = {
     # The counts are the most that it can cost until it is settled, at these seconds of search.
     "attempts": f"id INTEGER PRIMARY KEY, role TEXT, {_COUNTS}, settled_at REAL, seal TEXT",
-    # A checkpoint has no attempt.
-    "entries": f"key TEXT PRIMARY KEY, attempt INTEGER, {_COUNTS}, data BLOB NOT NULL, seal TEXT",
+    # A checkpoint has no role.
+    "entries": f"key TEXT PRIMARY KEY, role TEXT, {_COUNTS}, data BLOB NOT NULL, seal TEXT",
 }
 _SCHEMA = [f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()]
 _PAGE = 4096
@@ -92,7 +92,7 @@ def _salvage(path: Path) -> None:
         for table in _TABLES:
             for row in filter(is_whole, _readable(old, table, len(content))):
                 put(db, table, *row[:-1])
-        (saved,) = db.execute("SELECT count(attempt) FROM entries").fetchone()
+        (saved,) = db.execute("SELECT count(role) FROM entries").fetchone()
     kept = path.with_name(f"damaged-{path.name}")
     remove(copy, kept)
     if _log_of(path).exists():
