@@ -133,13 +133,18 @@ def test_a_damaged_journal_keeps_its_whole_replies_and_its_bill(seed, rig, tmp_p
     with closing(sqlite3.connect(path)) as db:
         rows = db.execute("SELECT key, data, seal FROM entries WHERE role NOT NULL").fetchall()
     before, after = path.read_bytes(), damage(path, np.random.default_rng(seed))
-    # SQLite finds a row through its page and the table's index pages, which hold no reply.
+    # A row is read through its page, so it counts as damaged with it.
     pages = [(before[at : at + 4096], after[at : at + 4096]) for at in range(0, len(before), 4096)]
     hurt = [old for old, new in pages if old != new]
     touched = sum(any(data + seal.encode() in page for page in hurt) for _, data, seal in rows)
-    lost_way = any(page[0] == 5 or page.startswith(b"SQLite") for page in hurt)
     again = rig.finish(tmp_path / "run", len(rig.server.answered) - rig.bought)
-    assert again <= (len(rows) if lost_way else touched)
+    assert again <= touched
+
+
+def test_a_journal_without_its_header_and_index_loses_nothing(rig, tmp_path):
+    path = shutil.copytree(rig.stopped, tmp_path / "run") / "journal.sqlite"
+    path.write_bytes(bytes(4 * 4096) + path.read_bytes()[4 * 4096 :])
+    assert rig.finish(tmp_path / "run", len(rig.server.answered) - rig.bought) == 0
 
 
 @pytest.mark.parametrize("seed", TIMES)

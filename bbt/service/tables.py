@@ -1,10 +1,11 @@
 """The journal's SQLite file. Each row has a seal, and what is whole in a damaged file is saved."""
 
 import logging
+import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import count
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,9 @@ _TABLES = {
     "entries": f"key TEXT PRIMARY KEY, role TEXT, {_COUNTS}, data BLOB NOT NULL, seal TEXT",
 }
 _SCHEMA = [f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()]
-_PAGE = 4096
+# Of SQLite's file format: a page's size, the first byte of one that holds rows, and where the
+# header counts them.
+_PAGE, _LEAF, _PAGE_COUNT = 4096, 13, slice(28, 32)
 _OUTSIDE = tuple(
     f"SQLITE_{name}" for name in ("FULL", "IOERR", "BUSY", "LOCKED", "CANTOPEN", "PERM", "NOMEM")
 )
@@ -56,7 +59,7 @@ def _seal(row: Row) -> str:
     return digest([value for value in row if not isinstance(value, bytes)], *blobs)[:32]
 
 
-def _connect(path: Path) -> sqlite3.Connection:
+def _connect(path: Path | str) -> sqlite3.Connection:
     db = sqlite3.connect(path, check_same_thread=False)
     db.text_factory = lambda text: text.decode(errors="replace")
     return db
@@ -65,7 +68,7 @@ def _connect(path: Path) -> sqlite3.Connection:
 def _open(path: Path) -> sqlite3.Connection:
     db = _connect(path)
     try:
-        db.executescript(_PRAGMAS)
+        db.executescript(f"PRAGMA page_size = {_PAGE}; {_PRAGMAS}")
         schema = [sql for (sql,) in db.execute("SELECT sql FROM sqlite_master WHERE sql NOT NULL")]
         if not schema:
             db.executescript(f"BEGIN; {'; '.join(schema := _SCHEMA)}; COMMIT")
@@ -80,41 +83,42 @@ def _open(path: Path) -> sqlite3.Connection:
 
 def _salvage(path: Path) -> None:
     """The damaged file stays beside the new one."""
-    copy, new = (path.with_name(f".{path.name}.{name}") for name in ("copy", "new"))
-    remove(copy, new)
-    content = path.read_bytes()
-    # SQLite reads nothing of a file that is shorter than its header says.
-    pages = min(int.from_bytes(content[28:32], "big"), 100 * (1 + len(content) // _PAGE))
-    copy.write_bytes(content.ljust(pages * _PAGE, b"\0"))
-    if _log_of(path).exists():
-        _log_of(copy).write_bytes(_log_of(path).read_bytes())
-    with closing(_connect(copy)) as old, closing(_open(new)) as db, db:
-        for table in _TABLES:
-            for row in filter(is_whole, _readable(old, table, len(content))):
-                put(db, table, *row[:-1])
+    kept, new = path.with_name(f"damaged-{path.name}"), path.with_name(f".{path.name}.new")
+    remove(kept, new)
+    for own, copy in ((path, kept), (_log_of(path), _log_of(kept))):
+        if own.exists():
+            shutil.copyfile(own, copy)
+    # Brings in what the write-ahead log holds.
+    with suppress(sqlite3.Error, UnicodeError), closing(_connect(kept)) as old:
+        old.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    with closing(_open(new)) as db, db:
+        # A freed page may hold an attempt as it was before it was settled.
+        for table, row in sorted(_readable(kept.read_bytes()), key=lambda one: bool(one[1][-2])):
+            put(db, table, *row[:-1])
         (saved,) = db.execute("SELECT count(role) FROM entries").fetchone()
-    kept = path.with_name(f"damaged-{path.name}")
-    remove(copy, kept)
-    if _log_of(path).exists():
-        _log_of(path).replace(_log_of(kept))
-    kept.write_bytes(content)
+    _log_of(path).unlink(missing_ok=True)
     new.replace(path)
     log.warning("%s was damaged. %d replies are saved, and others are bought again.", path, saved)
 
 
-def _readable(db: sqlite3.Connection, table: str, size: int) -> Iterator[Row]:
-    """Row by row, so that a bad page costs only its own."""
-    misses = 0
-    for number in count(1):
-        row = None
-        with suppress(sqlite3.Error, UnicodeError):
-            row = db.execute(f"SELECT * FROM {table} WHERE rowid = ?", (number,)).fetchone()
-        misses = 0 if row else misses + 1
-        # No stretch of the file has held more rows than this.
-        if misses > 1000 + size // 400:
-            return
-        if row:
-            yield row
+def _readable(content: bytes) -> Iterator[tuple[str, Row]]:
+    """The whole rows. Each page of rows is read as a table of its own, so it needs no other."""
+    pages = max(1 + len(content) // _PAGE, len(_TABLES) + 2)
+    with closing(_connect(":memory:")) as db:
+        db.executescript(f"PRAGMA page_size = {_PAGE}; {'; '.join(_SCHEMA)}")
+        image = bytearray(db.serialize()[:_PAGE] + content[_PAGE:]).ljust(pages * _PAGE, b"\0")
+        image[_PAGE_COUNT] = pages.to_bytes(4, "big")
+        db.deserialize(bytes(image))
+        for page, table in product(range(2, pages + 1), _TABLES):
+            if image[(page - 1) * _PAGE] != _LEAF:
+                continue
+            db.executescript(
+                f"PRAGMA writable_schema = ON; UPDATE sqlite_master SET rootpage = {page} WHERE "
+                f"name = '{table}'; PRAGMA writable_schema = RESET"
+            )
+            with suppress(sqlite3.Error):
+                rows = db.execute(f"SELECT * FROM {table} NOT INDEXED")
+                yield from ((table, row) for row in rows if is_whole(row))
 
 
 def _log_of(path: Path) -> Path:
