@@ -169,6 +169,8 @@ class Method(Record, ABC):
     early_queries: ClassVar[int | None] = None
     # A later method would undo its work.
     ends_chain: ClassVar[bool] = False
+    # Slow to import, so they are loaded only for a search, and before its clock starts.
+    libraries: ClassVar[tuple[str, ...]] = ("scipy.optimize",)
     is_long_shot: ClassVar[bool] = False  # it seldom wins
 
     def for_text(self) -> "Method | None":

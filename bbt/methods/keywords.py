@@ -31,6 +31,7 @@ _CANDIDATES = 4
 
 class Keywords(Racing):
     fits_candidates: ClassVar[bool] = True
+    libraries: ClassVar[tuple[str, ...]] = ("sklearn.cluster",)
 
     count: int = Field(4, ge=1, le=20)
     each: int = Field(20, ge=1, le=200)

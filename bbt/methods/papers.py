@@ -10,7 +10,7 @@ from pydantic import Field
 from bbt.arrays import Floats
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
-from bbt.methods.strategy import SOFT_NEEDS, Strategy
+from bbt.methods.strategy import SOFT_LIBRARIES, SOFT_NEEDS, Strategy
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, Population, SoftPrompt, Subspace
@@ -24,6 +24,7 @@ class Bbt(Method):
     """CMA-ES over z, where the prompt's embeddings are p0 + Az."""
 
     needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS
+    libraries: ClassVar[tuple[str, ...]] = SOFT_LIBRARIES
 
     tokens: int = Field(50, ge=1, le=500)
     dimension: int = Field(500, ge=2, le=5000)

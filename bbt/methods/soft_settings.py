@@ -10,7 +10,7 @@ from pydantic import Field
 from bbt.errors import InputError
 from bbt.methods.base import Method, Search
 from bbt.methods.slots import find_slots
-from bbt.methods.strategy import SOFT_NEEDS
+from bbt.methods.strategy import SOFT_LIBRARIES, SOFT_NEEDS
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Placement, SoftPrompt, Subspace
@@ -21,6 +21,7 @@ class SoftSettings(Method, ABC):
     """What `soft` is for labels and for free text alike."""
 
     needs: ClassVar[frozenset[Capability]] = SOFT_NEEDS
+    libraries: ClassVar[tuple[str, ...]] = SOFT_LIBRARIES
 
     text: str = "Consider the following text:\n"
     slots: str = ""

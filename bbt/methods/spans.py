@@ -50,6 +50,7 @@ _TILTS = (0.0, -0.5, 0.5, -1.0, 1.0, -1.5, -2.0, -2.5, -3.0)
 
 class SpanSearch(Racing):
     ends_chain: ClassVar[bool] = True
+    libraries: ClassVar[tuple[str, ...]] = ("sklearn.linear_model",)
     by: Literal["both", "metric", "likelihood"] = "likelihood"
 
     rows: int = Field(3000, ge=8, le=10_000)

@@ -15,8 +15,7 @@ SOFT_NEEDS = frozenset({Capability.CHOSEN_TOKENS, Capability.SOFT_INPUT})
 
 # cma warns of absent plotting and of flat generations, neither of which matters here.
 _quiet = partial(warnings.catch_warnings, action="ignore")
-with _quiet():
-    import cma
+SOFT_LIBRARIES = ("scipy.optimize", "cma")
 
 
 class Strategy:
@@ -33,6 +32,9 @@ class Strategy:
         sigma: float,
         steered: bool = False,
     ) -> None:
+        with _quiet():
+            import cma
+
         self._search, self._name = search, name
         self._generation = 0
         own = rng.spawn(1)[0]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
 
 from bbt.arrays import Floats
 from bbt.methods.aim import Aim
+from bbt.scoring.calibration import least
 
 # Of a candidate's change in scores, the share of variance that is not linear in z.
 _NOISE = 0.1
@@ -55,6 +55,4 @@ class LinearScores:
             gradient = self._slopes @ objective.aim.gradient(scores).ravel()
             return float(objective(scores, z)), gradient + objective.penalty * z / len(z)
 
-        options = {"maxiter": 100, "gtol": 1e-8}
-        best: Floats = minimize(value, point, jac=True, method="L-BFGS-B", options=options).x
-        return best
+        return least(value, point, options={"maxiter": 100, "gtol": 1e-8})

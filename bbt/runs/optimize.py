@@ -1,12 +1,15 @@
 """`optimize` and `dry_run`: check the inputs, plan, probe, and start or continue a run."""
 
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
+from importlib import import_module
 from typing import Any
 
 from bbt.data.read import Rows
 from bbt.errors import InputError
+from bbt.methods.base import Method
 from bbt.report.result import (
     RESULT_FILE,
     Bill,
@@ -60,6 +63,7 @@ def optimize(
             folder.clear()  # of a deleted run's tally
         show(preview)
         folder.write(manifest)
+        _load_libraries(setup.task.methods[name] for name in manifest.plan.chain)
         ledger = Ledger(manifest.caps, Journal(folder.path / JOURNAL_FILE), compares=True)
         stack.enter_context(closing(ledger))
         if manifest.unprobed:
@@ -99,6 +103,13 @@ def dry_run(
     """The plan that `optimize` would follow. It sends no query and writes nothing."""
     setup = Setup(rows, {"model": model, "proposer": proposer, "judge": judge}, out, options)
     return setup.plan(setup.folder.read(setup.inputs))[1]
+
+
+def _load_libraries(methods: Iterable[Method]) -> None:
+    # cma warns that it cannot plot.
+    with warnings.catch_warnings(action="ignore"):
+        for name in (name for method in methods for name in method.libraries):
+            import_module(name)
 
 
 def _outline(preview: Preview) -> list[object]:

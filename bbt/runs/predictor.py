@@ -22,6 +22,7 @@ from bbt.runs.sheet import write_predictions
 from bbt.runs.threads import in_thread
 from bbt.scoring.choice import Named, find_metric, load_metric, metric_name
 from bbt.scoring.evaluator import answered
+from bbt.scoring.text_examiners import open_examiner
 from bbt.service.protocol import Backend
 
 _ROWS_AT_ONCE = 256
@@ -93,9 +94,6 @@ class Predictor:
         resume: bool = False,
     ) -> dict[str, Any]:
         """Score rows whose answers are known. The metric and their column default to the run's."""
-        # It brings SciPy, which would double the start-up time of a prediction.
-        from bbt.scoring.text_examiners import open_examiner
-
         # The run's own is only looked up, since a run folder must never make bbt import code.
         named = load_metric(metric) if metric else self.metric
         chosen, examples = find_metric(named, text=self.prompt.writes), self._examples(rows, label)

@@ -1,9 +1,9 @@
 """Fits the scale and biases that turn label scores into probabilities."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize
 
 from bbt.arrays import Floats, Ints
 from bbt.prompts.ties import TIE_BREAK
@@ -17,6 +17,17 @@ _BIAS_PRECISION = 1.0
 _SUM_PRECISION = 0.05
 # So that rows too few to vouch for any part still get the label that the parts lean to.
 _LEAST_WEIGHT = 0.01
+
+
+def least(
+    objective: Callable[[Floats], tuple[float, Floats]], start: Floats, **more: Any
+) -> Floats:
+    """Where an objective that gives its gradient too is least."""
+    # It takes a second, which a replay should not wait for.
+    from scipy.optimize import minimize
+
+    best: Floats = minimize(objective, start, jac=True, method="L-BFGS-B", **more).x
+    return best
 
 
 def centre(scores: Floats) -> Floats:
@@ -52,8 +63,7 @@ def fit_calibration(scores: Floats, targets: Ints, middle: Floats | None = None)
         loss = cross_entropy(logits, targets) + precisions @ theta**2 / 2
         return float(loss), np.r_[(slope * scaled).sum(), slope.sum(axis=0)] + precisions * theta
 
-    bounds = [(-12, 6), *[(None, None)] * labels]
-    theta = minimize(objective, np.zeros(labels + 1), jac=True, method="L-BFGS-B", bounds=bounds).x
+    theta = least(objective, np.zeros(labels + 1), bounds=[(-12, 6), *[(None, None)] * labels])
     scale = float(np.exp(theta[0]))
     bias = prior + theta[1:] - scale * middle
     return Calibration(scale=scale, bias=tuple((bias - bias.mean()).tolist()))
@@ -85,7 +95,7 @@ def fit_blend(parts: Sequence[Floats], targets: Ints, evenness: float) -> tuple[
 
     bounds = [(_LEAST_WEIGHT, None)] * count + [(None, None)] * labels
     start = np.r_[np.full(count, 1 / count), np.zeros(labels)]
-    theta = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x
+    theta = least(objective, start, bounds=bounds)
     weights = theta[:count] * units
     return weights, prior + theta[count:] - weights @ means
 
