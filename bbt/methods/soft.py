@@ -1,10 +1,8 @@
 """`soft`: CMA-ES from a short real-text prompt, steered by each row's own scores."""
 
-from functools import partial
 from itertools import count
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from bbt.arrays import Floats
 from bbt.methods.aim import Aim, TaskAim
@@ -16,6 +14,7 @@ from bbt.methods.surrogate import LinearScores, Objective
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.soft import Population
+from bbt.scoring.calibration import one_thread
 from bbt.scoring.trial import Trial, paired
 
 # Model steps a generation. Each costs one call, where fresh slopes cost a population.
@@ -97,8 +96,6 @@ class _Walk:
         self._objective = Objective(aim, method.penalty / aim.queries(1, 0))
         self._scores = aim.start()
         self._model = LinearScores(method.dimension, *self._scores.shape)
-        # The model's products are small, and idle BLAS threads would spin against the backend's.
-        self._one_thread = partial(ThreadpoolController().limit, limits=1, user_api="blas")
         self._reach = method.step
         self._mean: Floats = np.zeros(method.dimension)
 
@@ -106,7 +103,7 @@ class _Walk:
         """Run one generation. Returns whether the mean moved."""
         start, points = self._mean, self._strategy.ask()
         scores = self._score(points)
-        with self._one_thread():
+        with one_thread():
             self._strategy.tell(points, self._objective(self._aim.prepared(scores), points))
             # Differences within the generation, in which the curvature common to all cancels.
             self._model.observe(
@@ -122,12 +119,12 @@ class _Walk:
     def _step(self, name: str) -> None:
         """Try the model's optimum, within reach. A miss still corrects the model along its way."""
         here = self._aim.prepared(self._scores)
-        with self._one_thread():
+        with one_thread():
             step = self._model.best_point(self._objective, self._mean, here) - self._mean
         step *= min(1.0, self._reach / max(_length(step), 1e-12))
         target = self._search.checkpoint(name, self._mean + step)[None]
         reached = self._score(target)
-        with self._one_thread():
+        with one_thread():
             self._model.observe(target - self._mean, self._aim.prepared(reached) - here)
         growth = 2 if self._move_if_better(target, reached) else 0.5
         self._reach = min(self._method.step, max(self._method.step / 8, growth * self._reach))

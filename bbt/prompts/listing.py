@@ -1,10 +1,12 @@
 """What a model returned for some rows under one prompt."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count, repeat
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
@@ -40,7 +42,8 @@ class Replies:
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+        arrays = ((part.scores, part.tokens, part.logprobs) for part in parts)
+        return cls(*map(np.concatenate, zip(*arrays, strict=True)))
 
     @classmethod
     def unpacked(cls, data: bytes) -> Self:
@@ -61,16 +64,21 @@ class Replies:
 
     def numbering(self) -> dict[str, int]:
         """Of the distinct tokens, as they first occur."""
-        return dict(zip(dict.fromkeys(self._listed), count(), strict=False))
+        return self._numbered[0]
 
     def places(self, numbers: Mapping[str, int]) -> Ints:
         """Each token's number. One that has none gets the next."""
-        found = map(numbers.get, self._listed, repeat(len(numbers)))
-        return np.fromiter(found, np.intp, self.tokens.size).reshape(self.tokens.shape)
+        own, places = self._numbered
+        found = np.fromiter(map(numbers.get, own, repeat(len(numbers))), np.intp, len(own))
+        return found[places]
 
-    @property
-    def _listed(self) -> list[str]:
-        return cast(list[str], self.tokens.ravel().tolist())
+    @cached_property
+    def _numbered(self) -> tuple[dict[str, int], Ints]:
+        """One pass over the strings, which is most of the cost of a long list."""
+        numbers: dict[str, int] = defaultdict(count().__next__)
+        found = map(numbers.__getitem__, self.tokens.ravel().tolist())
+        places = np.fromiter(found, np.intp, self.tokens.size).reshape(self.tokens.shape)
+        return dict(numbers), places
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -105,5 +105,6 @@ def unread(scores: Floats) -> NDArray[np.bool_]:
 def log_softmax(logits: Floats) -> Floats:
     # SciPy has this too, but its import would double the start-up time of a prediction.
     with np.errstate(invalid="ignore"):
-        normalised: Floats = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        normalised: Floats = shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
     return normalised

@@ -46,7 +46,10 @@ class Planner:
         self, task: Task, options: Options, models: Models, caps: Caps, lost: Usage | None = None
     ) -> None:
         self._task, self._options, self._caps, self._lost = task, options, caps, lost or Usage()
-        self._sizer = Sizer(task, options, models, caps)
+        self._sizer = self._trying = Sizer(task, options, models, caps)
+        if caps.max_tokens is None and caps.max_cost is None:
+            # Tokenizing for every plan that is tried would take longer than a short run.
+            self._trying = Sizer(task, options, models, caps, rough=True)
         self._methods, self._chains = task.methods, allowed_chains(task, options, models)
         self._auto = options.method == ("auto",)
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
@@ -90,25 +93,31 @@ class Planner:
 
     def usage(self, plan: Plan) -> Usage:
         """The most that a plan can spend."""
-        total = plan.sunk + self._sizer.verdict((), plan.holdout_rows)
+        return self._usage(plan, self._sizer)
+
+    def _usage(self, plan: Plan, sizer: Sizer) -> Usage:
+        total = plan.sunk + sizer.verdict((), plan.holdout_rows)
         if plan.stages:
-            total += self._winners_verdict(plan)
-        return sum((self._stage_usage(plan, i) for i in range(len(plan.stages))), total)
+            total += sizer.verdict(plan.chain, plan.holdout_rows)
+        return sum(self._by_stage(plan, sizer), total)
 
     def _best(
         self, options: Iterable[tuple[Callable[[int], Plan], int]], kept: int = 0
     ) -> Plan | None:
         """The first that fits and gives each new stage enough to be of use, or else the last."""
-        chosen = None
+        poor: list[Plan] = []
         for plan, least in options:
             with suppress(*[TooLong] * self._auto):
                 if self._fits(plan(least)):
-                    chosen = self._largest(plan, least)
-                    if all(map(self._is_worthwhile, chosen.stages[kept:])) and (
-                        kept or not self._blunts_verdict(chosen)
-                    ):
-                        break
-        return chosen and self._roomy(chosen, kept)
+                    found = self._largest(plan, least)
+                    useful = all(map(self._is_worthwhile, found.stages[kept:]))
+                    if useful and (kept or not self._blunts_verdict(found)):
+                        return self._roomy(found, kept)
+                    poor.insert(0, found)
+        for found in poor:
+            with suppress(*[TooLong] * self._auto):
+                return self._roomy(found, kept)
+        return None
 
     def _fitting(self, chain: Chain) -> Chain:
         """Without the stages whose longest prompt would not fit the context."""
@@ -133,7 +142,7 @@ class Planner:
         rows = old.stages[at].selection_rows
         closing = self._methods[old.chain[at]].closing_queries(rows)
         check = self._sizer.longest(old.chain[: at + 1], closing, {"selection": rows})
-        later = (self._stage_usage(old, i) for i in range(at + 1, len(old.stages)))
+        later = self._by_stage(old, self._sizer)[at + 1 :]
         sunk = sum(later, old.sunk + check + self._winners_verdict(old))
         stage = old.stages[at].model_copy(update={"queries": queries})
         stages = (*old.stages[:at], stage, *old.stages[at + 1 :])
@@ -169,6 +178,7 @@ class Planner:
             new = tuple(stage.model_copy(update=room) for stage in plan.stages[kept:])
             return plan.model_copy(update={"stages": plan.stages[:kept] + new})
 
+        self.usage(plan)  # raises if a row that no try has sized is too long
         steps = range(1, _ROOM_STEPS + 1)
         return with_room(bisect_left(steps, True, key=lambda n: not self._fits(with_room(n))))
 
@@ -176,7 +186,7 @@ class Planner:
         return not self._caps.passed(self._padded(plan) + self._lost)
 
     def _padded(self, plan: Plan) -> Usage:
-        usage = self.usage(plan)
+        usage = self._usage(plan, self._trying)
         if not self._billed:
             return usage
         spare = self._sizer.call(plan.chain, "train", 1).times(_SPARE_REQUESTS)
@@ -248,8 +258,9 @@ class Planner:
         method = self._methods[name]
         return method.least_queries(*self._rows(method, wanted_rows))
 
-    def _stage_usage(self, plan: Plan, index: int) -> Usage:
-        return self._sizer.stage(plan.chain[: index + 1], plan.stages[index])
+    @staticmethod
+    def _by_stage(plan: Plan, sizer: Sizer) -> list[Usage]:
+        return [sizer.stage(plan.chain[: i + 1], stage) for i, stage in enumerate(plan.stages)]
 
     def _winners_verdict(self, plan: Plan) -> Usage:
         return self._sizer.verdict(plan.chain, plan.holdout_rows)

@@ -30,7 +30,10 @@ _SHORT_QUERY = Usage(1, 64, 16)
 
 
 class Sizer:
-    """A chain stands for the longest prompt that its methods can give."""
+    """A chain stands for the longest prompt that its methods can give.
+
+    A `rough` one is right about queries alone, and takes the first row's tokens for every row's.
+    """
 
     def __init__(
         self,
@@ -38,9 +41,11 @@ class Sizer:
         options: Options,
         models: Models,
         caps: Caps,
+        *,
+        rough: bool = False,
     ) -> None:
         self._task, self._models, self._caps = task, models, caps
-        self._methods = task.methods
+        self._methods, self._rough = task.methods, rough
         self._options, self._marking = options, cache(self._find_marking)
         self._form = cache(self._find_form)
         self._proposing = cache(self._find_proposing)
@@ -48,6 +53,8 @@ class Sizer:
 
     def call(self, chain: Chain, part: str, rows: int) -> Usage:
         """One prompt on the first rows of a part of the split."""
+        if self._rough and rows > 1:
+            return self.call(chain, part, 1).times(rows)
         tokens, each = self._sizes.get((chain, part), ([], Usage()))
         if len(tokens) < rows:
             more = self._task.examples.take(getattr(self._task.split, part)[len(tokens) : rows])

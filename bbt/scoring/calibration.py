@@ -1,9 +1,12 @@
 """Fits the scale and biases that turn label scores into probabilities."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from bbt.arrays import Floats, Ints
 from bbt.prompts.ties import TIE_BREAK
@@ -26,8 +29,18 @@ def least(
     # It takes a second, which a replay should not wait for.
     from scipy.optimize import minimize
 
-    best: Floats = minimize(objective, start, jac=True, method="L-BFGS-B", **more).x
+    with one_thread():
+        best: Floats = minimize(objective, start, jac=True, method="L-BFGS-B", **more).x
     return best
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """For small products. Idle BLAS threads would spin against each other and the backend's."""
+    limited: AbstractContextManager[object] = _pools().limit(limits=1, user_api="blas")
+    return limited
+
+
+_pools = cache(ThreadpoolController)
 
 
 def centre(scores: Floats) -> Floats:

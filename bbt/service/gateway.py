@@ -259,7 +259,7 @@ def _parts(request: ScoreRequest) -> list[ScoreRequest]:
 def _key(facts: Facts, request: Request) -> str:
     parts: list[object] = [
         [facts.endpoint, facts.name, facts.revision],
-        [astuple(text) for text in request.texts],
+        json.dumps(request.texts, default=vars).encode(),
     ]
     if isinstance(request, GenerateRequest):
         soft = request.soft
