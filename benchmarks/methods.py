@@ -7,7 +7,7 @@ Two cells say that they are on test rows. Resumable.
 """
 
 import argparse
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ class Cell:
     note: str = ""
     unseen: str = ""  # a label whose training rows are removed
     on_test: bool = False
+    proposes: bool = False
 
     @property
     def name(self) -> str:
@@ -82,17 +83,23 @@ def cells(data: Path, out: Path) -> list[Cell]:
         settings = more.pop("settings", settings)
         return Cell(f"lama/{relation}", method, "none", options, settings, **more)
 
+    def paraphrase(note: str, **settings: Any) -> Cell:
+        cell = lama("P176", "paraphrase", settings={"paraphrase": settings}, note=note, queries=600)
+        return replace(cell, proposes="sources" in settings)
+
     review, news, trec = (
         {**one, "shots": 16} for one in (PAPER["sst2"], PAPER["agnews"], QUESTION)
     )
     reviews = read_rows(data / "sst2" / "train.jsonl")[SCORED_ROWS:]
     questions = {"data": read_rows(data / "trec" / "train.jsonl")[SCORED_ROWS:], **QUESTION}
-    few = {**trec, "shots": 2, "proposer": f"hf:{CHAT_MODEL}"}
+    few = {**trec, "shots": 2}
     chain, source = "mine,paraphrase,ensemble", out / "sst2-soft-as-baseline"
     return [
         lama("P176", "mine"),
         lama("P176", "paraphrase"),
-        lama("P176", "paraphrase", settings={"paraphrase": {"rank": False}}, note="unranked"),
+        paraphrase("best 4 by likelihood", candidates=4),
+        paraphrase("first 4", candidates=4, rank=False),
+        paraphrase("translated and rewritten", candidates=12, sources="translation,rewrite"),
         lama("P176", "triggers"),
         lama("P176", chain, queries=9000, on_test=True),
         lama("P19", chain, queries=3000),
@@ -113,7 +120,7 @@ def cells(data: Path, out: Path) -> list[Cell]:
         ),
         Cell("sst2", "share", "soft", review, {"share": {"tasks": [questions]}}),
         Cell("yelp", "transfer,calibrate", "calibrate", review, {"transfer": {"runs": source}}),
-        Cell("trec", "verbalizer,synthesize", "verbalizer", few, note="2 shots"),
+        Cell("trec", "verbalizer,synthesize", "verbalizer", few, note="2 shots", proposes=True),
         Cell(
             "trec",
             "verbalizer,synthesize",
@@ -122,6 +129,7 @@ def cells(data: Path, out: Path) -> list[Cell]:
             {"synthesize": {"labels": "Location"}},
             note="no Location rows",
             unseen="Location",
+            proposes=True,
         ),
     ]
 
@@ -135,10 +143,8 @@ def measure(cell: Cell, method: str, folder: Path, args: argparse.Namespace) -> 
     if cell.on_test:
         scored = read_rows(args.data / cell.task / "test.jsonl")
     options = {**cell.options, "method": method, "holdout": 0, "max_queries": cell.queries}
-    if "synthesize" in method:
-        options["proposer"] = opened(options["proposer"])
-    else:
-        options.pop("proposer", None)
+    if cell.proposes and method == cell.method:
+        options["proposer"] = opened(f"hf:{CHAT_MODEL}")
     rows = [row for row in rows if not cell.unseen or row["label"] != cell.unseen]
     result = bbt.optimize(
         rows, model=opened(args.model), out=folder, settings=cell.settings, **options
