@@ -62,13 +62,15 @@ def digest(*parts: object) -> str:
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    """Without the addresses of models, which may move and have checks of their own."""
+    """Without models' addresses, which may move and have checks of their own, and without
+    timings, so that two runs that went alike have one checksum.
+    """
 
     def kept(value: Any) -> Any:
         is_model = isinstance(value, dict) and "key_variable" in value
         return value | {"endpoint": "", "key_variable": ""} if is_model else value
 
-    return digest({name: kept(value) for name, value in content.items()})[:16]
+    return digest({name: kept(value) for name, value in content.items()} | {"seconds": 0})[:16]
 
 
 def write_whole(path: Path, data: bytes) -> None:

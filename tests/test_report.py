@@ -96,7 +96,7 @@ def test_the_command_writes_it_again_and_trusts_no_file(show, tmp_path):
     said = subprocess.run([*BBT, "report", tmp_path], capture_output=True, text=True, check=True)
     assert said.stdout == f"{tmp_path / 'report.html'}\n"
     assert (tmp_path / "report.html").read_text() == first
-    result = json.loads((tmp_path / "result.json").read_text())
+    result = json.loads((tmp_path / "result.json").read_text()) | {"checksum": None}
     (tmp_path / "result.json").write_text(json.dumps(result | {"model": MARKUP, "metric": MARKUP}))
     bbt.write_report(tmp_path)
     assert MARKUP in show(tmp_path).inner_text("header")

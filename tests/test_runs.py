@@ -305,7 +305,7 @@ def test_the_library_works_inside_an_event_loop_and_returns_labels_as_given(back
 )
 def test_a_prompt_file_from_elsewhere_is_only_data(edit, message, backend, tmp_path):
     run(backend, tmp_path)
-    content = json.loads(prompt(tmp_path))
+    content = json.loads(prompt(tmp_path)) | {"checksum": None}
     edit(content)
     (tmp_path / "prompt.json").write_text(json.dumps(content))
     with pytest.raises(bbt.InputError, match=message):

@@ -168,7 +168,8 @@ def test_a_run_folder_never_makes_bbt_import_code(tmp_path, write):
     code = write("evil.py", f"open({str(tmp_path / 'ran')!r}, 'w')\nf = lambda row, output: 1")
     run(WritingBackend(), tmp_path / "run", method="none")
     path = tmp_path / "run/prompt.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"metric": f"{code}:f"}))
+    edits = {"metric": f"{code}:f", "checksum": None}
+    path.write_text(json.dumps(json.loads(path.read_text()) | edits))
     predictor = bbt.load(path, model=WritingBackend())
     with pytest.raises(InputError, match="Unknown metric"):
         predictor.evaluate(NEW)

@@ -72,14 +72,14 @@ class Dense(nn.Module):
         self._prepacked = False
         self._halved: torch.ScriptObject | None = None
 
-    def settle(self, *, onednn: bool) -> None:
+    def settle(self, *, onednn: bool, halves: bool = True) -> None:
         """Convert the weights to `dtype` for good. Until now each call converted a copy."""
         self.weight = self.weight.to(self.dtype).contiguous()
         self.bias = None if self.bias is None else self.bias.to(self.dtype)
         if onednn:
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 1024)
             self._prepacked = True
-        elif (halved := _halve(self.weight, self.bias)) is not None:
+        elif halves and (halved := _halve(self.weight, self.bias)) is not None:
             self._halved, self.weight = halved, self.weight.new_empty(0)
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from bbt.errors import InputError
 from bbt.prompts.template import Rendered
 from bbt_backends.hf.encode import Encoder, Pass
 from bbt_backends.hf.engine import Engine
-from bbt_backends.hf.kinds import Model
+from bbt_backends.hf.kinds import Kind, Model
 from bbt_backends.hf.modules import Focus, swap_products
 from bbt_backends.hf.packed import CausalEngine, MaskedEngine
 
@@ -70,8 +70,10 @@ def tune(model: Model, encoder: Encoder, device: torch.device, dtype: str, *, st
     scales = _measure_scales(engine, probes)
     chosen = DTYPES.get(dtype) or _first_accurate(engine, probes, fast_dtypes(device), use)
     use(chosen)
+    # A masked model never runs a few rows at a time, and on large batches MKL is 4% ahead.
+    halves = encoder.kind is not Kind.MASKED
     for product in products:
-        product.settle(onednn=prefers_onednn(device, chosen))
+        product.settle(onednn=prefers_onednn(device, chosen), halves=halves)
     if not products and chosen == torch.float32:
         chosen = model.dtype
     name = "tuned" if build and engine.name == "stock" else engine.name
