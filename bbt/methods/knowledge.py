@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 Words = tuple[tuple[str, ...], ...]
 _FEWEST_ROWS, _PRUNING_ROWS = 8, 128
-# vLLM scores no more in one request.
+# On a service. vLLM scores 256 tokens in one request, and a word can have two spellings.
 _MOST_WORDS = 128
 _LOOKED_AT = 400
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
