@@ -9,20 +9,21 @@ from pydantic import Field
 from bbt.methods.base import Search
 from bbt.methods.finals import open_race
 from bbt.methods.race import Racing, field_size, least_queries
+from bbt.methods.rewording import FEWEST_CANDIDATES
 from bbt.prompts.prompt import Prompt
 
-_FEWEST_CANDIDATES, _USUAL_CANDIDATES, _FIRST_ROWS = 2, 6, 8
+_USUAL_CANDIDATES, _FIRST_ROWS = 6, 8
 
 
 class Climbing(Racing):
     rounds: int = Field(6, ge=1, le=1000)
-    candidates: int = Field(12, ge=_FEWEST_CANDIDATES, le=500)
+    candidates: int = Field(12, ge=FEWEST_CANDIDATES, le=500)
 
     def for_text(self) -> Self:
         return self
 
     def least_queries(self, train: int, selection: int) -> int:
-        return 2 * least_queries(_FEWEST_CANDIDATES, _FIRST_ROWS)
+        return 2 * least_queries(FEWEST_CANDIDATES, _FIRST_ROWS)
 
     def most_queries(self, train: int, selection: int) -> int:
         raced = self.race_queries(self.candidates, train + selection)
@@ -37,7 +38,7 @@ class Climbing(Racing):
         for rounds_left in range(min(self.rounds, max(1, paid)), 0, -1):
             queries = search.queries_left // rounds_left
             keep, tried = search.queries_left - queries, [e.prompt for e in race.entrants]
-            size = max(_FEWEST_CANDIDATES, field_size(queries, self.candidates, _FIRST_ROWS))
+            size = max(FEWEST_CANDIDATES, field_size(queries, self.candidates, _FIRST_ROWS))
             new = (one for one in changes(race.leader.prompt) if one not in tried)
             race.heat(race.enter(list(islice(new, size))), search.queries_left - keep)
         return race.winner()

@@ -26,7 +26,7 @@ def gap(
         (answer if part == SLOT else read_field(part, row)) if i % 2 else part
         for i, part in enumerate(template.parts)
     ]
-    own, fills = parts[place], Capability.MASK_FILLING in search.facts.capabilities
+    own, fills = parts[place], search.fills_masks
     after = (own[span[1] :], *parts[place + 1 :]) if fills else ("",)
     return Rendered("", (*parts[:place], own[: span[0]]), after)
 

@@ -13,7 +13,6 @@ import numpy as np
 from pydantic import Field
 
 from bbt.data.examples import Examples
-from bbt.lists import by_turns
 from bbt.methods.base import Search
 from bbt.methods.climbing import Climbing
 from bbt.methods.gaps import likely_words
@@ -61,7 +60,7 @@ class Rewrite(Climbing):
             yield from (replace(now, edits=(*now.edits, e)) for e in edits if e not in now.edits)
             free = [word for word in rng.permutation(common).tolist() if word not in now.swaps]
             for word in free:
-                for other in by_turns([""], others(word)[:_OTHER_WORDS]):
+                for other in ["", *others(word)[:_OTHER_WORDS]]:
                     yield replace(now, swaps=now.swaps | {word: other})
 
         def changes(leader: Prompt) -> Iterator[Prompt]:
