@@ -30,7 +30,8 @@ Row = dict[str, Any]
 Messages = list[dict[str, str]]
 THREADS, PROPOSER_ROOM = 16, 256
 # The words that begin the reply, for a set-up that has some.
-LEADS = {"plain": "", "begun": "Answer:", "sentence": "The answer is"}
+LEADS = {"plain": "", "begun": "Answer:", "sentence": "The answer is", "label": "Label:"}
+FENCE = "```"
 
 
 class Task:
@@ -204,11 +205,10 @@ class Gepa:
         return EvaluationResult(score, f"{said} The right answer is {row['right'][0]!r}.")
 
     def _reflect(self, prompt: str) -> str:
-        seed = next(self._reflections)
-        messages = [{"role": "user", "content": prompt}]
-        return self._chat(
-            "proposer", messages, temperature=1.0, max_tokens=PROPOSER_ROOM, seed=seed
-        )
+        """A small model leaves out the fence, and all its musing would become the instruction."""
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": FENCE}]
+        options = {"seed": next(self._reflections), "max_tokens": PROPOSER_ROOM, "stop": FENCE}
+        return FENCE + self._chat("proposer", messages, temperature=1.0, **options) + FENCE
 
     def _chat(self, role: str, messages: Messages, **options: Any) -> str:
         body = {"model": self._task.job[role], "messages": messages, **options}
