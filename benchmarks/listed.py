@@ -12,7 +12,7 @@ import numpy as np
 
 import bbt
 from measuring import measure, table
-from servers import CHAT_MODEL, serving
+from servers import CHAT_MODEL, MAX_WAIT, serving
 from tasks import ONE_LINERS
 
 MAX_QUERIES, TEST_ROWS = 2600, 300
@@ -34,6 +34,7 @@ def report(kind: str, args: argparse.Namespace) -> list[list[str]]:
                     method=method,
                     instruction=ONE_LINERS[task],
                     max_queries=MAX_QUERIES,
+                    max_wait=MAX_WAIT,
                 )
                 for method in ("none", "auto")
             )

@@ -45,7 +45,7 @@ def measure(
 
     def figures() -> Figures:
         rows = read_rows(task / "test.jsonl")[:tested]
-        lines = bbt.load(folder, model=backend).predict(rows)
+        lines = bbt.load(folder, model=backend, max_wait=options.get("max_wait")).predict(rows)
         truth, said = [row["label"] for row in rows], [line["label"] for line in lines]
         hits = np.array(truth) == np.array(said)
         sureness = np.array([max(line["probabilities"].values()) for line in lines])

@@ -21,7 +21,7 @@ import numpy as np
 import bbt
 from bbt.text import normal_answer
 from measuring import Figures, lead, read_rows, stored, table
-from servers import CHAT_MODEL, billed, metered, serving
+from servers import CHAT_MODEL, MAX_WAIT, billed, metered, serving
 from tasks import ONE_LINERS
 
 PACKAGES = ("dspy[optuna]==3.5.1", "gepa==0.1.4")
@@ -94,14 +94,14 @@ def run_bbt(job: Figures, folder: Path, urls: list[str], port: int, **options: A
         {"text": row["text"], column: row["right"][0] if job["labels"] else row["right"]}
         for row in job["train"] + job["validation"]
     ]
-    options |= {"instruction": job["instruction"], "holdout": 0}
+    options |= {"instruction": job["instruction"], "holdout": 0, "max_wait": MAX_WAIT}
     with metered(urls, tally := folder.with_suffix(".tokens"), port) as (model, proposer):
         options |= {"model": f"openai:{job['model']}", "base_url": f"{model}/v1"}
         options |= {"proposer": f"openai:{job['proposer']}", "proposer_base_url": f"{proposer}/v1"}
         result = bbt.optimize(rows, out=folder, **options)
 
     def tested() -> Figures:
-        lines = bbt.load(folder, base_url=f"{urls[0]}/v1").predict(job["test"])
+        lines = bbt.load(folder, base_url=f"{urls[0]}/v1", max_wait=MAX_WAIT).predict(job["test"])
         hits = [
             line.get("problem") != "unread"
             and normal_answer(line[column]) in map(normal_answer, row["right"])

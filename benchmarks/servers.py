@@ -17,6 +17,8 @@ import httpx2
 from bbt.storage import write_whole
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# On a CPU that several runs share, a reply can take many minutes.
+MAX_WAIT = 18_000
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import time
 import pytest
 
 import bbt
+from bbt.service.budget import Usage
 from bbt.service.throttle import Throttle
 from fakes import make_rows
 from server import ROW, error, texts_of
@@ -152,6 +153,11 @@ def test_a_reply_that_trickles_for_ever_meets_its_deadline(serve, tmp_path, monk
     server = serve(fault=lambda number, _: number == 20 and (200, trickle, {}))
     # It may have been billed, so it counts.
     assert run(server, tmp_path, method="none").usage.queries == len(server.answered) + 1
+
+
+def test_a_long_max_wait_lets_a_slow_server_finish():
+    usual, patient = (Throttle(4, wait).deadline(Usage(1, 100, 10), 0) for wait in (None, 3000))
+    assert (usual, patient) == (61, 601)
 
 
 LASTING = {

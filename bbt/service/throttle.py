@@ -96,7 +96,8 @@ class Throttle:
 
     def deadline(self, most: Usage, timeouts: int) -> float:
         """Seconds for one attempt: well above any reply so far, and twice that after a timeout."""
-        least = min(60.0, max(10.0, self._patience)) + most.output_tokens / 10
+        # Whoever will sit out a long outage would rather wait for a slow server than pay twice.
+        least = max(10.0, min(60.0, self._patience), self._patience / 5) + most.output_tokens / 10
         least += most.input_tokens / _SLOWEST_TOKENS_A_SECOND if most.queries > 1 else 0
         return max(least, 4 * self._slowest) * 2.0**timeouts
 
