@@ -141,6 +141,24 @@ def test_a_shortened_reply_still_tells_numbered_labels_apart(around, serve, tmp_
     assert run(server, tmp_path, make_rows(120, [1 / 12] * 12, labels)).baseline.score == 1
 
 
+@pytest.mark.parametrize(
+    ("traits", "brief"),
+    [
+        ({}, True),
+        ({"prefill": "none"}, False),
+        ({"ignores_limit": True}, False),
+        ({"say": lambda label, _: f"In my own view it is {label}."}, False),
+    ],
+)
+def test_a_readout_buys_only_the_start_of_a_begun_reply(traits, brief, serve, tmp_path):
+    wordy = {"prefill": "plain", "say": lambda label, _: f"{label}, as I will now go on to explain"}
+    server = serve(**SURE, **wordy | traits)
+    assert run(server, tmp_path, method="verbalizer").best.score == 1
+    before = len(server.bodies)
+    bbt.load(tmp_path).predict(make_rows(200)[-3:])
+    assert {body["max_tokens"] <= 3 for body in server.bodies[before:]} == {brief}
+
+
 def test_a_refusal_after_the_probe_says_what_it_took_and_frees_the_folder(serve, tmp_path):
     server = serve(logprobs="ignored")
     with pytest.raises(bbt.InputError, match=r"in \d+ queries. --metric log_loss needs"):

@@ -45,6 +45,7 @@ class Dialect(Counting):
     answers: tuple[str, ...] = ()
     room: int = Field(0, ge=0, le=1024)  # output tokens for an answer; 0 means the default
     output_tokens: int = Field(8, ge=0)  # that an answer is expected to take
+    readout_room: int = Field(0, ge=0, le=1024)  # for a readout after a begun reply; 0 means `room`
 
     @property
     def chat(self) -> bool:
@@ -59,6 +60,17 @@ class Dialect(Counting):
     def room_for(self, request: ScoreRequest) -> int:
         return (self._is_fitted(request.answers) and self.room) or reply_room(request.answers)
 
+    def brief_room(self, text: Rendered, request: ScoreRequest) -> int:
+        """A readout reads where the reply begins, so what the model would go on to say is waste."""
+        suits = request.top and self.is_begun(text) and self._is_fitted(request.answers)
+        return self.readout_room if suits else 0
+
+    def answer_tokens(self, text: Rendered, request: ScoreRequest) -> int:
+        return self.brief_room(text, request) or self.output_tokens
+
+    def is_begun(self, text: Rendered) -> bool:
+        return not self.chat or bool(self.lead(text))
+
     def parts(self, text: Rendered, answers: tuple[str, ...] = ()) -> list[str]:
         """The texts that a call carries."""
         return self._form(self._hint(text, answers)).contents(text)
@@ -71,7 +83,7 @@ class Dialect(Counting):
         if self.echoes(request):
             fields = {"model": model, "echo": True, "logprobs": 1, "max_tokens": 0}
             return self._form(hint, fields=fields, echoed=request.answers)
-        fields = self._limited(model, self.room_for(request), 0)
+        fields = self._limited(model, self.brief_room(text, request) or self.room_for(request), 0)
         if self.top and not request.from_text:
             fields |= self._logprob_fields(request)
         return self._form(hint, fields=fields)
@@ -85,7 +97,9 @@ class Dialect(Counting):
         if count := len(form.echoed):
             return Call(self.route, form.body(text), self.most(form.contents(text), count, count))
         # The probe has seen longer answers than the limit, if the service ignores it.
-        return self._call(form, text, self.output_tokens if request.answers else 0, 0)
+        return self._call(
+            form, text, self.answer_tokens(text, request) if request.answers else 0, 0
+        )
 
     def writing_call(
         self, model: str, text: Rendered, room: int, temperature: float, sample: int

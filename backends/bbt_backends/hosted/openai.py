@@ -58,7 +58,7 @@ class OpenAIBackend(HostedBackend[Dialect]):
         elif dialect.echoes(request):
             output, prompts = 0, len(answers)
         else:
-            output = dialect.output_tokens
+            output = max((dialect.answer_tokens(t, request) for t in request.texts[:1]), default=0)
         tokens = [prompts * dialect.expected(dialect.parts(t, answers)) for t in request.texts]
         sizes = Sizes(np.array(tokens, np.int64), (False,) * len(tokens), output)
         if not tokens:

@@ -244,23 +244,31 @@ class Probe:
             self._dialect = self._dialect.but(top=0, token_ids=())
 
     def _tighten(self, trial: _Trial, sample: ScoreRequest) -> None:
-        """With a begun answer and a long list, its first tokens say all. Buy no more."""
-        dialect, room = self._dialect, _OPENING_ROOM + telling_length(sample.answers)
-        begun = dialect.lead(sample.texts[0]) or not dialect.chat
-        if not (begun and dialect.top and trial.replies) or room >= dialect.room_for(sample):
-            return
+        """After a begun answer, the first tokens may say all. Then buy no more.
 
-        def is_enough(reply: Completion) -> bool:
+        A short list may lack the label words, which only a readout can do without.
+        """
+        dialect, text = self._dialect, sample.texts[0]
+        room = max(_OPENING_ROOM + telling_length(sample.answers), dialect.least_output)
+        replies: list[Completion] = [reply.content for reply in trial.replies]
+        if not (dialect.is_begun(text) and dialect.top and replies) or room >= dialect.room_for(
+            sample
+        ):
+            return
+        told = late = 0
+        for reply in replies:
             short, whole = (
                 read_scores("", reply["steps"][:n], sample.answers) for n in (room, None)
             )
-            return _listed(reply) >= 20 and bool(np.ptp(short) and short.argmax() == whole.argmax())
-
-        if all(is_enough(reply.content) for reply in trial.replies):
-            tight = dialect.but(room=room, output_tokens=max(room, dialect.least_output))
-            reply = self._try(tight.scoring_call(self._model, sample.texts[0], sample))
-            if reply and 0 < len(reply["steps"]) <= tight.output_tokens:
-                self._dialect = tight
+            agree = bool(np.ptp(short) and short.argmax() == whole.argmax())
+            told += agree and _listed(reply) >= 20
+            late += bool(np.ptp(whole)) and not agree
+        if 2 * late > len(replies):
+            return
+        tight = dialect.but(room=room, output_tokens=room)
+        tried = self._try(tight.scoring_call(self._model, text, sample))
+        if tried and 0 < len(tried["steps"]) <= room:
+            self._dialect = tight if told == len(replies) else dialect.but(readout_room=room)
 
     def _echo_works(self, sample: ScoreRequest) -> bool:
         # Each answer is a prompt of its own, and is paid for.
