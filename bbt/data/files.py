@@ -4,6 +4,7 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -51,8 +52,7 @@ class DataFile:
             "Excel": self._excel,
             "Parquet": self._parquet,
         }
-        try:
-            check_size(self.path, self.path.stat().st_size)
+        with self._reading():
             for number, row in read[self._kind]():
                 if any(isinstance(cell, str) and len(cell) > LONGEST_CELL for cell in row.values()):
                     raise InputError(
@@ -60,17 +60,17 @@ class DataFile:
                         f"{LONGEST_CELL:,} characters."
                     )
                 yield number, row
-        except UnicodeError as error:
-            raise self._unknown_encoding() from error
-        except OSError as error:
-            raise InputError(f"Cannot read {self.path}: {error.strerror or error}.") from error
 
     def lines(self) -> list[str]:
         """Of a plain text file, without the empty ones."""
+        with self._reading(), self._open() as file:
+            return [*filter(None, map(str.strip, file))]
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
             check_size(self.path, self.path.stat().st_size)
-            with self._open() as file:
-                return [*filter(None, map(str.strip, file))]
+            yield
         except UnicodeError as error:
             raise self._unknown_encoding() from error
         except OSError as error:

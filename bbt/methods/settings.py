@@ -19,7 +19,7 @@ class Saved:
     digest: str
 
 
-def as_list(value: Any) -> Any:
+def one_or_many(value: Any) -> Any:
     """A command line gives a single text."""
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -41,7 +41,7 @@ def _read_run(value: Any) -> Any:
     return Saved(answerer, origin.model, prompt_digest(answerer, origin))
 
 
-Texts = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]
 Corpus = Annotated[tuple[str, ...], BeforeValidator(_read_corpus)]
 Run = Annotated[
     InstanceOf[Saved], BeforeValidator(_read_run), PlainSerializer(lambda saved: saved.digest)

@@ -18,7 +18,7 @@ from bbt.data.words import choose_words
 from bbt.errors import InputError
 from bbt.methods.aim import Aim, TaskAim
 from bbt.methods.base import Search
-from bbt.methods.settings import as_list
+from bbt.methods.settings import one_or_many
 from bbt.methods.soft import Soft
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.prompt import Prompt
@@ -71,7 +71,7 @@ class Share(Soft):
     growth: ClassVar[Literal["repeats"]] = "repeats"
 
     tasks: Annotated[
-        tuple[_Task, ...], BeforeValidator(as_list), BeforeValidator(split_commas)
+        tuple[_Task, ...], BeforeValidator(one_or_many), BeforeValidator(split_commas)
     ] = ()
 
     def for_text(self) -> None:

@@ -20,7 +20,7 @@ from bbt.prompts.demos import Demo, Demos
 from bbt.prompts.ensemble import Answerer
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.verbalizer import Calibration, log_softmax
+from bbt.prompts.verbalizer import log_softmax
 from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
 from bbt.scoring.trial import LabelTrial, Trial
@@ -157,6 +157,5 @@ def _on_real_rows(trial: Trial, written: int) -> Trial:
         return trial
     labels = len(calibration.bias)
     shift = log_prior(real.targets, labels) - log_prior(trial.rows.targets, labels)
-    moved = Calibration(scale=calibration.scale, bias=(calibration.bias + shift).tolist())
     results = log_softmax(trial.results[: len(real)] + shift)
-    return LabelTrial(prompt.reading(calibration=moved), real, results)
+    return LabelTrial(prompt.reading(calibration=calibration.shifted(shift)), real, results)

@@ -11,7 +11,7 @@ from bbt.errors import InputError
 from bbt.methods.base import Growth, Search
 from bbt.methods.finals import open_race
 from bbt.methods.race import Racing, least_queries
-from bbt.methods.settings import Run, Saved, as_list
+from bbt.methods.settings import Run, Saved, one_or_many
 from bbt.prompts.filters import split_filters
 from bbt.prompts.formats import Feature, Features, features_of
 from bbt.prompts.prompt import Prompt
@@ -28,7 +28,9 @@ class Transfer(Racing):
     # Run again under a raised cap, it would undo the stages after it.
     growth: ClassVar[Growth] = "none"
 
-    runs: Annotated[tuple[Run, ...], BeforeValidator(as_list), BeforeValidator(split_commas)] = ()
+    runs: Annotated[
+        tuple[Run, ...], BeforeValidator(one_or_many), BeforeValidator(split_commas)
+    ] = ()
     parts: Annotated[tuple[Part, ...], BeforeValidator(split_commas)] = Field(
         get_args(Part), min_length=1
     )

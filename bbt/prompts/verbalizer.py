@@ -26,6 +26,9 @@ class Calibration(Record):
         logits: Floats = self.scale * scores + np.array(self.bias)
         return logits
 
+    def shifted(self, shift: Floats) -> "Calibration":
+        return Calibration(scale=self.scale, bias=(self.bias + shift).tolist())
+
 
 class Verbalizer(Record):
     """The words that stand for each label. With `any_case`, their usual spellings count too.

@@ -5,7 +5,6 @@ import numpy as np
 from bbt.arrays import Floats
 from bbt.prompts.ensemble import Answerer, Ensemble
 from bbt.prompts.prompt import Prompt
-from bbt.prompts.verbalizer import Calibration
 from bbt.scoring.calibration import log_prior
 from bbt.scoring.evaluator import answered
 from bbt.scoring.metrics import Metric
@@ -25,7 +24,7 @@ def balanced(
     if trial and (kept := answered(trial.results)):
         targets = trial.rows.targets[kept]
         shift = shares - log_prior(targets, len(shares))
-        calibration = Calibration(scale=calibration.scale, bias=(calibration.bias + shift).tolist())
+        calibration = calibration.shifted(shift)
         logits, weights = trial.results[kept] + shift, np.exp(shift[targets])
 
         def score(strength: float) -> float:
