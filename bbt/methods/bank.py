@@ -43,7 +43,7 @@ _PAIR = (
 )
 # Words that begin a model's reply, so that its next token is the answer.
 _PREFILLS = ("The answer is", "The topic is", "The sentiment is", "It is about", "The category is")
-_QUESTION_PREFILLS = ("The question asks for a", "The answer would be a")
+_QUESTION_PREFILLS = ("The question asks for a", "I want to know the")
 _PAIR_PREFILLS = ("Given the first, the second is", "The two texts are")
 # For free text: what stands before the row, and between it and the answer.
 _FRAMES = (
@@ -76,7 +76,13 @@ def bank(given: Template, rows: Inputs, *, masked: bool, writes: bool) -> list[T
     cloze = [Template(_spelled(form, columns, rows)) for form in forms]
     cloze = [template for template in cloze if masked or template.ends_in_slot]
     leads = _QUESTION_PREFILLS * asks + _PAIR_PREFILLS * (len(columns) == 2) + _PREFILLS
-    return by_turns([given.led_by(lead) for lead in leads] if writes else [], cloze)
+    if not writes:
+        return cloze
+    # A chat model would be sent the same for both.
+    cloze = [
+        one for one in cloze if not one.text.endswith(tuple(f" {x} {{answer}}." for x in leads))
+    ]
+    return by_turns([given.led_by(lead) for lead in leads], cloze)
 
 
 def around(phrase: str, columns: tuple[str, ...], rows: Inputs, *, between: bool) -> Template:

@@ -110,6 +110,8 @@ class Demonstrations(Racing):
         race.heat(entrants, search.queries_left - keep)
         best = next((e.prompt.demos for e in race.standings if e in entrants), None)
         if keep and best:
+            # Of a set that lost, only the other format is worth such long queries.
+            variants = variants if race.leader in entrants else 1
             others = [
                 replace(prompt, demos=d) for d in islice(maker.variants(best, race), variants)
             ]

@@ -33,6 +33,7 @@ _WRONG_ANSWERS = 10
 
 class Ensembling(Racing):
     ends_chain: ClassVar[bool] = True
+    share: ClassVar[int] = 25
 
     rows: int = Field(3000, ge=8, le=10_000)
     members: int = Field(3, ge=2, le=MOST_MEMBERS)
@@ -58,7 +59,7 @@ class Ensembling(Racing):
         return (1 + self._field) * min(_FEWEST_ROWS, train + selection)
 
     def worthwhile_queries(self, train: int, selection: int) -> int:
-        return self._field * min(_WORTHWHILE_ROWS, train + selection)
+        return self.members * min(_WORTHWHILE_ROWS, train + selection)
 
     def most_queries(self, train: int, selection: int) -> int:
         rows = min(self.rows, train + selection)
@@ -68,8 +69,8 @@ class Ensembling(Racing):
         race = LabelRace(self, search, prompt, fits=True)
         known = [replace(p, reader=prompt.reader) for p in search.board.shortlist if p.queries == 1]
         # Several races can name one prompt, and it enters once.
-        field = race.enter([prompt, *(known or general(prompt, search))[: 2 * self._field]])
-        field = field[: 1 + self._field]
+        unlike = _unlike_first([prompt, *(known or general(prompt, search))])
+        field = race.enter(unlike[: 1 + 2 * self._field])[: 1 + self._field]
         depth = race.extend(field, search.queries_left, RACE_ROWS)
         if not depth:
             return search.incumbent
@@ -152,6 +153,13 @@ class _TextEnsembling(Ensembling):
                 break
             best = more
         return search.board.note(best)
+
+
+def _unlike_first(prompts: list[Prompt]) -> list[Prompt]:
+    """Prompts that differ only in their instruction, or in which examples they show, err alike."""
+    kinds = [(prompt.template, bool(prompt.demos)) for prompt in prompts]
+    order = sorted(range(len(prompts)), key=lambda i: kinds[i] in kinds[:i])
+    return [prompts[i] for i in order]
 
 
 def pooled(
