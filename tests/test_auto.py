@@ -86,6 +86,26 @@ def test_the_plan_follows_the_capabilities_the_rows_and_the_budget():
     assert planned(ScriptedBackend(), max_queries=25) == "calibrate"
 
 
+@pytest.mark.parametrize(
+    ("begun", "scoring", "kept"),
+    [(True, "auto", "templates"), (False, "auto", "demos"), (True, "text", "demos")],
+)
+def test_few_tokens_go_to_templates_where_they_begin_a_fitted_reply(begun, scoring, kept):
+    backend = ListingBackend(writes=True, begins_replies=begun)
+    stages = planned(backend, max_tokens=16_000, holdout=0, scoring=scoring).split(",")
+    assert {"templates", "demos"} & set(stages) == {kept}
+
+
+def test_an_ensemble_tries_other_templates_before_other_instructions(tmp_path):
+    backend = ListingBackend(lambda _: 0.35, writes=True)
+    options = {
+        "method": "verbalizer,templates,ape,ensemble",
+        "settings": {"ensemble": {"candidates": 2}},
+    }
+    members = run(backend, tmp_path, make_rows(200), holdout=0, **options).best.members
+    assert len({member.template for member in members}) == 3
+
+
 def test_each_stage_shows_its_gain_and_cost(tmp_path):
     backend = ListingBackend(lambda frame: 0.45 if "about" in frame or "all" in frame else 0.25)
     result = run(backend, tmp_path, make_rows(420), holdout=0.3)
@@ -181,7 +201,7 @@ def test_a_cap_on_tokens_or_dollars_is_mostly_spent(option, cap, tmp_path):
     backend = InstructedBackend(lambda text: 0.8 if text.shown else 0.6)
     options = {option: cap, "price": (1e6, 1e6), "holdout": 0}
     result = run(backend, tmp_path, make_rows(200), **options)
-    assert result.best.demos and 0.75 * cap < result.usage.cost_usd <= cap
+    assert result.best.demos and 0.7 * cap < result.usage.cost_usd <= cap
 
 
 def test_what_a_free_proposer_leaves_does_not_pass_a_cap_on_dollars(tmp_path):

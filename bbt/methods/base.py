@@ -25,7 +25,7 @@ from bbt.scoring.text_examiners import LikelihoodExaminer, open_examiner
 from bbt.scoring.text_metrics import TEXT_METRICS
 from bbt.service.budget import Usage
 from bbt.service.gateway import Gateway, estimate
-from bbt.service.protocol import Backend, Capability, GenerateRequest, Request
+from bbt.service.protocol import Backend, Capability, Facts, GenerateRequest, Request
 from bbt.storage import Record
 
 Growth = Literal["none", "continues", "repeats"]
@@ -219,6 +219,9 @@ class Method(Record, ABC):
     def queries_a_row(self) -> int:
         """The most that a prediction with its result can take."""
         return 1
+
+    def share_for(self, prompt: Prompt, facts: Facts) -> int:
+        return self.share
 
     @abstractmethod
     def least_queries(self, train: int, selection: int) -> int:

@@ -22,7 +22,7 @@ from bbt.methods.variants import variants
 from bbt.prompts.formats import Feature, Features
 from bbt.prompts.prompt import Prompt
 from bbt.prompts.template import Template
-from bbt.service.protocol import Backend, Capability, GenerateRequest
+from bbt.service.protocol import Backend, Capability, Facts, GenerateRequest
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,10 @@ class Templates(Racing):
         own = (prompt.template, *map(Template, self.templates))
         longest = max(own, key=lambda template: (len(template.parts), len(template.text)))
         return replace(prompt, template=padded(longest, phrases.LONGEST_PHRASE))
+
+    def share_for(self, prompt: Prompt, facts: Facts) -> int:
+        """The words that lead straight into a label gain more than anything else."""
+        return self.share * (2 if facts.begins_replies and not prompt.writes else 1)
 
     def least_queries(self, train: int, selection: int) -> int:
         return least_queries(FEWEST_CANDIDATES + len(self.templates), FIRST_TEMPLATE_ROWS)

@@ -141,7 +141,12 @@ def _for_labels(
         "reason": True,
     }
     chains, closing = [], ("ensemble", "soft", "reason")
-    dropped = ("soft", "reason", "reflect", "ensemble", "templates", "demos", "ape")
+    short, long = ("ensemble", "templates"), ("demos", "ape")
+    # Where a template's last words steer a readout, they buy the most for a token.
+    reads_out = probabilities and facts.top_tokens and Feature.READOUT in options.holds
+    by_tokens = options.max_tokens is not None or options.max_cost is not None
+    thrifty = by_tokens and reads_out and facts.begins_replies
+    dropped = ("soft", "reason", "reflect", *(long + short if thrifty else short + long))
     for names in _shrinking([name for name in suits if suits[name] and name in suited], dropped):
         searches = [name for name in names if name not in ("verbalizer", *closing)]
         last = [name for name in names if name in closing]

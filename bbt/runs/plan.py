@@ -51,7 +51,7 @@ class Planner:
             # Tokenizing for every plan that is tried would take longer than a short run.
             self._trying = Sizer(task, options, models, caps, rough=True)
         self._methods, self._chains = task.methods, allowed_chains(task, options, models)
-        self._auto = options.method == ("auto",)
+        self._auto, self._facts = options.method == ("auto",), models.model.facts
         self._billed = any(backend.facts.endpoint for backend in models.by_role.values())
 
     def first(self, probe: Usage | None = None) -> Plan:
@@ -223,7 +223,12 @@ class Planner:
     def _stages(self, chain: Chain, queries: int) -> tuple[Stage, ...]:
         """What a stage cannot use goes to the others. In `auto`, `soft` gets only that."""
         methods = [self._methods[name] for name in chain]
-        shares = [1 if self._auto and m.growth == "continues" else m.share for m in methods]
+        shares = [
+            1
+            if self._auto and m.growth == "continues"
+            else m.share_for(self._task.baseline, self._facts)
+            for m in methods
+        ]
         least = [self._least(name, 0) for name in chain]
         full: dict[int, Stage] = {}
         while rest := [i for i in range(len(chain)) if i not in full]:

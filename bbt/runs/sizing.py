@@ -78,9 +78,10 @@ class Sizer:
         most = self.longest(chain, stage.queries, rows)
         if stage.room == 1:
             return most
-        # Which earlier stages will make the prompt longer is not known yet.
+        # Which earlier stages will make the prompt longer is not known yet. A reading will stay.
+        read = chain[:1] if chain[0] == "verbalizer" else ()
         count = min(_USUAL_ROWS, len(self._task.split.train))
-        both = self.call((), "train", count) + self.call(chain[-1:], "train", count)
+        both = self.call(read, "train", count) + self.call((*read, chain[-1]), "train", count)
         usual = self._usual(stage.method, both, stage.queries)
         return replace(usual.times(1 - stage.room) + most.times(stage.room), queries=stage.queries)
 

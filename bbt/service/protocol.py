@@ -39,6 +39,7 @@ class Facts(Record):
     capabilities: tuple[Capability, ...]
     engine: str = ""  # how the model is run, in words
     top_tokens: int = 0  # the most that a reply lists at the answer's place
+    begins_replies: bool = True  # whether the answer goes on from the template's last words
     vocabulary: int = 0
     width: int = 0
     start_tokens: int = 0  # special tokens that open every input

@@ -60,6 +60,9 @@ class Dialect(Counting):
     def room_for(self, request: ScoreRequest) -> int:
         return (self._is_fitted(request.answers) and self.room) or reply_room(request.answers)
 
+    def limit(self, room: int) -> int:
+        return max(room, self.least_output) + self.thinking_room
+
     def brief_room(self, text: Rendered, request: ScoreRequest) -> int:
         """A readout reads where the reply begins, so what the model would go on to say is waste."""
         suits = request.top and self.is_begun(text) and self._is_fitted(request.answers)
@@ -111,8 +114,7 @@ class Dialect(Counting):
         return Form(self.route, self.prefill, self.system, self.explicit_cache, hint, **more)
 
     def _limited(self, model: str, room: int, temperature: float) -> dict[str, Any]:
-        limit = max(room, self.least_output) + self.thinking_room
-        fields = {"model": model, self.limit_field: limit, **_QUIET_FIELDS[self.quiet]}
+        fields = {"model": model, self.limit_field: self.limit(room), **_QUIET_FIELDS[self.quiet]}
         return fields | ({"temperature": temperature} if self.temperature else {})
 
     def _call(self, form: Form, text: Rendered, seen_output: int, sample: int) -> Call:

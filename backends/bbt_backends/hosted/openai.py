@@ -38,8 +38,12 @@ class OpenAIBackend(HostedBackend[Dialect]):
         return OpenAITarget(self.model, self.findings)
 
     def _find_facts(self) -> Facts:
-        top = self.findings.top and (self.findings.listed or self.findings.top)
-        return super()._find_facts().model_copy(update={"top_tokens": top})
+        dialect = self.findings
+        own = {
+            "top_tokens": dialect.top and (dialect.listed or dialect.top),
+            "begins_replies": dialect.prefill != "none" or not dialect.chat,
+        }
+        return super()._find_facts().model_copy(update=own)
 
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
@@ -54,7 +58,7 @@ class OpenAIBackend(HostedBackend[Dialect]):
             raise InputError(f"{self.facts.name} takes no soft prompt. Use the model of its run.")
         dialect, answers, prompts = self.findings, getattr(request, "answers", ()), 1
         if isinstance(request, GenerateRequest):
-            output = max(request.max_tokens, dialect.least_output) + dialect.thinking_room
+            output = dialect.limit(request.max_tokens)
         elif dialect.echoes(request):
             output, prompts = 0, len(answers)
         else:

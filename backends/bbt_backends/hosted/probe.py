@@ -207,7 +207,7 @@ class Probe:
         if not dialect.chat and self._echo_works(sample):
             self._dialect = dialect.but(echo=True)
             return
-        self._settle(best)
+        self._settle(best, sample)
         remedies = [dialect.but(hint=True, room=_WORDY_ROOM)]
         if dialect.chat and dialect.prefill == "none" and text.chat()[1]:
             remedies.append(dialect.but(prefill="plain" if can_prefill == "none" else can_prefill))
@@ -215,7 +215,7 @@ class Probe:
             if not best.suffices:
                 with suppress(Rejected):
                     best = max(best, self._trial(remedy, sample), key=lambda t: t.readable)
-                    self._settle(best)
+                    self._settle(best, sample)
         if not best.suffices:
             log.warning(
                 "The model's replies to a few rows named none of the labels. It said %r. Name "
@@ -237,9 +237,12 @@ class Probe:
                 listed += bool(np.ptp(read_scores("", reply.content["steps"], sample.answers)))
         return _Trial(dialect, replies, named, listed)
 
-    def _settle(self, trial: _Trial) -> None:
+    def _settle(self, trial: _Trial, sample: ScoreRequest) -> None:
         output = max((reply.usage.output_tokens for reply in trial.replies), default=0)
-        self._dialect = trial.dialect.but(output_tokens=output * 3 // 2 + 2)
+        # Unless the service has shown that it ignores the limit, no reply is longer than that.
+        limit, expected = trial.dialect.limit(trial.dialect.room_for(sample)), output * 3 // 2 + 2
+        expected = expected if output > limit else min(expected, limit)
+        self._dialect = trial.dialect.but(output_tokens=expected)
         if 2 * trial.listed < trial.named:
             self._dialect = self._dialect.but(top=0, token_ids=())
 
