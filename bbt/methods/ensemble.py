@@ -59,7 +59,8 @@ class Ensembling(Racing):
         return (1 + self._field) * min(_FEWEST_ROWS, train + selection)
 
     def worthwhile_queries(self, train: int, selection: int) -> int:
-        return self.members * min(_WORTHWHILE_ROWS, train + selection)
+        # An earlier stage has paid for the first member's rows.
+        return (self.members - 1) * min(_WORTHWHILE_ROWS, train + selection)
 
     def most_queries(self, train: int, selection: int) -> int:
         rows = min(self.rows, train + selection)
