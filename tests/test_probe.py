@@ -159,6 +159,28 @@ def test_a_readout_buys_only_the_start_of_a_begun_reply(traits, brief, serve, tm
     assert {body["max_tokens"] <= 3 for body in server.bodies[before:]} == {brief}
 
 
+def _evasive(label, prompt):
+    return label if "alone" in prompt else "Hm"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({"say": _evasive}, {}), ({}, {"say": _evasive}), ({}, {"prefill": "plain"})],
+)
+def test_at_another_address_a_saved_prompt_sends_the_same_text(first, second, serve, tmp_path):
+    servers, rows = (serve(**SURE, **first), serve(**SURE, **second)), make_rows(10, seed=1)
+    run(servers[0], tmp_path, method="verbalizer")
+    for server in servers:
+        bbt.load(tmp_path, base_url=server.url, concurrency=1).predict(rows)
+    assert texts_of(servers[0].bodies[-1]) == texts_of(servers[1].bodies[-1])
+
+
+def test_an_address_that_cannot_begin_the_reply_is_reported(serve, tmp_path, caplog):
+    run(serve(**SURE, prefill="plain"), tmp_path)
+    bbt.load(tmp_path, base_url=serve(**SURE).url).predict(ROWS[:3])
+    assert "this one does not" in caplog.text
+
+
 def test_a_refusal_after_the_probe_says_what_it_took_and_frees_the_folder(serve, tmp_path):
     server = serve(logprobs="ignored")
     with pytest.raises(bbt.InputError, match=r"in \d+ queries. --metric log_loss needs"):

@@ -27,10 +27,11 @@ def reopen(stored: ModelName, model: str | Backend | None, access: Access, role:
         return backend
     if stored.endpoint and isinstance(model, str | None):
         backend = _at_stored_address(backend, stored, access, role)
-    same = (backend.facts.name, backend.facts.endpoint) == (stored.name, stored.endpoint)
-    if same and isinstance(backend, RemoteBackend) and backend.keeps_findings:
+    if not isinstance(backend, RemoteBackend) or backend.facts.name != stored.name:
+        return backend
+    if backend.facts.endpoint == stored.endpoint and backend.keeps_findings:
         return backend.knowing(stored.revision, stored.findings)
-    return backend
+    return backend.recalling(stored.findings)
 
 
 def _at_stored_address(default: Backend, stored: ModelName, access: Access, role: Role) -> Backend:

@@ -125,6 +125,10 @@ class RemoteBackend(Backend, ABC):
     def knowing(self, revision: str, findings: dict[str, Any] | None) -> Self:
         """This backend with a probe's findings."""
 
+    def recalling(self, findings: dict[str, Any] | None) -> Self:
+        """With what a saved prompt's run found elsewhere, for the next probe to keep to."""
+        return self
+
     def part_size(self, request: ScoreRequest) -> tuple[int, int]:
         """The most members and texts that `answer` takes at once."""
         return 1, 1

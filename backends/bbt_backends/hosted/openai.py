@@ -1,8 +1,9 @@
 """`openai:` for OpenAI and every server that speaks its chat or completions API."""
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +34,7 @@ class OpenAIBackend(HostedBackend[Dialect]):
     scheme = "openai"
     findings = Dialect()
     formats: tuple[str, ...] = ("messages", "python")
+    _earlier: Dialect | None = None
 
     def target(self) -> OpenAITarget:
         return OpenAITarget(self.model, self.findings)
@@ -48,8 +50,13 @@ class OpenAIBackend(HostedBackend[Dialect]):
     def price(self) -> Price | None:
         return listed_price(self.model, self.connection.endpoint)
 
+    def recalling(self, findings: dict[str, Any] | None) -> Self:
+        recalled = copy(self)
+        recalled._earlier = self.knowing("", findings).findings if findings else None
+        return recalled
+
     def probe(self, ask: Ask, sample: Request | None) -> Facts:
-        probe = Probe(self, ask)
+        probe = Probe(self, ask, self._earlier)
         dialect = probe.run(sample)
         return self.knowing(self.revision_of(probe.models), dialect.model_dump(mode="json")).facts
 

@@ -66,8 +66,11 @@ class _Trial:
 
 
 class Probe:
-    def __init__(self, backend: HostedBackend[Dialect], ask: Ask) -> None:
+    """`earlier` is how a saved prompt's run spoke to this model at another address."""
+
+    def __init__(self, backend: HostedBackend[Dialect], ask: Ask, earlier: Dialect | None) -> None:
         self._backend, self._model, self._gateway = backend, backend.model, ask
+        self._earlier = earlier
         self._dialect, self._left = Dialect(), 0
         self._completions: list[Completion] = []
         self._sized: list[tuple[list[str], int]] = []
@@ -202,12 +205,16 @@ class Probe:
         dialect = dialect.but(prefill="none") if sample.from_text else dialect
         told = text.instruction or names_all("".join(text.before[::2]), sample.answers)
         dialect = dialect.but(hint=not told and dialect.chat and not dialect.lead(text))
+        if self._earlier:
+            dialect = self._as_earlier(dialect.but(prefill=can_prefill), self._earlier, text)
         self._dialect = dialect
         best = self._trial(dialect, sample)
         if not dialect.chat and self._echo_works(sample):
             self._dialect = dialect.but(echo=True)
             return
         self._settle(best, sample)
+        if self._earlier:
+            return
         remedies = [dialect.but(hint=True, room=_WORDY_ROOM)]
         if dialect.chat and dialect.prefill == "none" and text.chat()[1]:
             remedies.append(dialect.but(prefill="plain" if can_prefill == "none" else can_prefill))
@@ -223,6 +230,17 @@ class Probe:
                 best.replies[0].content["text"][:80],
             )
         self._tighten(best, sample)
+
+    @staticmethod
+    def _as_earlier(dialect: Dialect, earlier: Dialect, text: Rendered) -> Dialect:
+        """A prompt's score, and all that was fitted to its replies, hold only for the same text."""
+        if earlier.lead(text) and not dialect.is_begun(text):
+            log.warning(
+                "The run's service let bbt begin the reply, and this one does not. Evaluate the "
+                "prompt again before you rely on it."
+            )
+        same = earlier.model_dump(include={"hint", "room", "readout_room"})
+        return dialect.but(**same, prefill="none" if earlier.prefill == "none" else dialect.prefill)
 
     def _trial(self, dialect: Dialect, sample: ScoreRequest) -> _Trial:
         replies, named, listed = [], 0, 0
