@@ -156,6 +156,23 @@ def test_the_prefix_cache_changes_no_score_however_often_it_fills(
     assert cache.hits
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_writers_with_texts_of_their_own_read_the_cache_in_bfloat16(architecture):
+    backend = LocalBackend("tiny", *tiny.build(architecture), device="cpu", dtype="bfloat16")
+    engine, rng = backend.engine, np.random.default_rng(0)
+    texts = [(5, 6, *rng.integers(10, 900, size).tolist()) for size in (135, 150, 20)]
+
+    def written():
+        steps = (
+            [backend.encoder.raw(ids[:end]).asking_next(1, tuple(range(50))) for ids in texts]
+            for end in range(-4, 0)
+        )
+        return np.array([engine.run(step).reshape(3, -1)[:, :50] for step in steps])
+
+    expected, engine.prefixes = written(), PrefixCache(1000)
+    assert written() == pytest.approx(expected, abs=tune.TOLERANCE / 2)
+
+
 def test_a_text_longer_than_the_cache_is_not_read_again_for_each_token():
     backend = LocalBackend("tiny", *tiny.build("llama"), device="cpu", dtype="float32")
     cache = backend.engine.prefixes = PrefixCache(20)

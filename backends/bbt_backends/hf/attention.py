@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -51,6 +51,25 @@ def attention_in_pieces(
     scores.view(-1, *mask.shape).masked_fill_(~mask, -torch.inf)
     weights = scores.softmax(-1).to(q.dtype).split([k.shape[1] for k in keys], dim=-1)
     return torch.stack([*map(torch.bmm, weights, values)]).sum(0).view(*q.shape[:3], -1)
+
+
+def attention_of_one(
+    q: Tensor, keys: list[Tensor], pool: Tensor, slots: Tensor, scale: float | None
+) -> Tensor:
+    """For one token, which sees all these keys. Their values lie at `slots` of the `pool`.
+
+    In 16 bits, a matrix product would copy them all, and compile a kernel for each new length.
+    """
+    shared, capacity, width = pool.shape
+    grouped = q.reshape(shared, -1, 1, width) * (scale or width**-0.5)
+    scores = torch.cat([(k[:, None] * grouped).sum(-1) for k in keys], dim=-1).flatten(0, 1)
+    starts = torch.arange(shared).repeat_interleave(grouped.shape[1]) * capacity
+    return embedding_bag(
+        starts[:, None] + slots,
+        pool.view(-1, width),
+        mode="sum",
+        per_sample_weights=scores.softmax(-1),
+    ).view(q.shape)
 
 
 class PaddedRows:

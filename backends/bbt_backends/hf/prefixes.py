@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bbt_backends.hf.attention import attention_in_pieces, to_device
+from bbt_backends.hf.attention import attention_in_pieces, attention_of_one, to_device
 from bbt_backends.hf.encode import Pass
 from bbt_backends.hf.text import Tokens
 
@@ -30,11 +30,11 @@ class PrefixCache:
         self._pools: dict[int, tuple[Tensor, Tensor]] = {}
 
     @classmethod
-    def of_size(cls, config: Any, size_bytes: int) -> Self:
+    def of_size(cls, config: Any, dtype: torch.dtype, size_bytes: int) -> Self:
         heads = config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         heads = getattr(config, "num_key_value_heads", None) or heads
-        return cls(size_bytes // (2 * 4 * config.num_hidden_layers * heads * width))
+        return cls(size_bytes // (2 * dtype.itemsize * config.num_hidden_layers * heads * width))
 
     def make_room(self, tokens: int) -> None:
         """Grows for a text that does not fit, which would be read again for each token written."""
@@ -89,6 +89,8 @@ class _Call:
     def gains_by(self, path: list[int], queries: int, device: torch.device) -> bool:
         """Whether a pass costs less here than in a call of its own."""
         keys, added = len(self._columns), sum(slot not in self._columns for slot in path)
+        if device.type == "cpu" and queries == 1 and added >= max(_LONG_RUN, len(path) - added):
+            return False  # a writer with a long text of its own
         masked = self._queries * added + queries * (keys + added - len(path))
         call = _CPU_CALL if device.type == "cpu" else _ACCELERATOR_CALL
         return masked <= _FETCH * (len(path) - added) + call
@@ -98,8 +100,8 @@ class _Call:
         self._passes.append(([columns.setdefault(slot, len(columns)) for slot in path], depths))
         self._queries += len(depths)
 
-    def tensors(self, device: torch.device) -> tuple[list[slice | Tensor], Tensor]:
-        """Where the keys lie, piece by piece, and which of them each query sees."""
+    def tensors(self, device: torch.device) -> tuple[list[slice | Tensor], Tensor, Tensor]:
+        """Where the keys lie, piece by piece and one by one, and which each query sees."""
         visible, row = np.zeros((self._queries, len(self._columns)), bool), 0
         for columns, depths in self._passes:
             visible[row : row + len(depths), columns] = np.c_[depths] >= np.arange(len(columns))
@@ -112,7 +114,10 @@ class _Call:
         rest = np.concatenate([runs[0][:0], *(r for r in runs if not few or len(r) < _LONG_RUN)])
         pieces = [slice(slots[run[0]], slots[run[-1]] + 1) for run in long]
         order = np.concatenate([*long, rest])
-        return [*pieces, to_device(slots[rest], device)], to_device(visible[:, order], device)
+        others, every, seen = (
+            to_device(x, device) for x in (slots[rest], slots[order], visible[:, order])
+        )
+        return [*pieces, others], every, seen
 
 
 class Cached:
@@ -143,12 +148,17 @@ class Cached:
         self._layer += 1
         for pool, new in ((keys, key), (values, value)):
             pool.index_copy_(1, self._written, new[0].transpose(0, 1))
-        sizes = [len(visible) for _, visible in self._calls]
+        sizes = [len(visible) for *_, visible in self._calls]
         outputs, parts = [], query.transpose(1, 2).split(sizes, dim=2)
-        for q, (pieces, visible) in zip(parts, self._calls, strict=True):
-            k, v = (
-                [x[:, at] if isinstance(at, slice) else x.index_select(1, at) for at in pieces]
-                for x in (keys, values)
-            )
-            outputs.append(attention_in_pieces(q, k, v, visible, scale))
+        narrow = query.device.type == "cpu" and query.dtype == torch.bfloat16
+        for q, (pieces, slots, visible) in zip(parts, self._calls, strict=True):
+            k = _fetched(keys, pieces)
+            if narrow and len(visible) == 1:
+                outputs.append(attention_of_one(q, k, values, slots, scale))
+            else:
+                outputs.append(attention_in_pieces(q, k, _fetched(values, pieces), visible, scale))
         return torch.cat(outputs, dim=2).transpose(1, 2)
+
+
+def _fetched(pool: Tensor, pieces: list[slice | Tensor]) -> list[Tensor]:
+    return [pool[:, at] if isinstance(at, slice) else pool.index_select(1, at) for at in pieces]

@@ -37,7 +37,8 @@ class Replica:
         backend.facts = backend.facts.model_copy(update={"name": settings.public_name})
         self._cache = None
         if isinstance(engine := backend.engine, CausalEngine) and settings.cache_mib:
-            self._cache = PrefixCache.of_size(engine.model.config, settings.cache_mib * MIB)
+            size = settings.cache_mib * MIB
+            self._cache = PrefixCache.of_size(engine.model.config, backend.dtype, size)
             engine.prefixes = self._cache
         self._writer = Writer(backend, self._batcher, self._cache)
         # A search names the same subspaces in every generation, and drawing one takes a second.
