@@ -203,7 +203,8 @@ class Server:
         if not ROW.search(text):
             return {"yes" if "yes or no" in text else "A cat": 0.6, "no": 0.3}
         chances, prompt = self._chances(text)
-        prompt += "[begun]" * begun
+        steered = "messages" in body and body["messages"][-1]["role"] == "assistant"
+        prompt += "[begun]" if begun else "[steered]" * steered
         replies = {}
         for label, chance in zip(self.labels, chances, strict=True):
             reply = " " * begun + self.say(label, prompt)

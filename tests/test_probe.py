@@ -181,6 +181,22 @@ def test_an_address_that_cannot_begin_the_reply_is_reported(serve, tmp_path, cap
     assert "this one does not" in caplog.text
 
 
+def _steered(label, prompt):
+    return label if prompt.endswith(("[steered]", "[begun]")) else "Hm"
+
+
+@pytest.mark.parametrize("prefill", ["none", "continued", "plain"])
+def test_words_that_steer_a_new_reply_are_sent_so_at_any_address(prefill, serve, tmp_path, caplog):
+    first, second = (serve(**SURE, say=_steered, prefill=own) for own in ("none", prefill))
+    result = run(first, tmp_path, template="{text} It was {answer}")
+    assert "earlier turn" in result.engine and "prefill" not in result.engine
+    assert result.baseline.score == 1
+    for server in (first, second):
+        bbt.load(tmp_path, base_url=server.url).predict(make_rows(200)[-1:])
+    assert first.bodies[-1] == second.bodies[-1]
+    assert ("this one does not" in caplog.text) == (prefill == "plain")
+
+
 def test_a_refusal_after_the_probe_says_what_it_took_and_frees_the_folder(serve, tmp_path):
     server = serve(logprobs="ignored")
     with pytest.raises(bbt.InputError, match=r"in \d+ queries. --metric log_loss needs"):

@@ -35,6 +35,7 @@ class Dialect(Counting):
     system: bool = True
     explicit_cache: bool = False
     prefill: Prefill = "none"
+    restarts: bool = False  # a begun reply is not continued, but steers the new one
     top: int = Field(20, ge=0, le=100)  # candidates to ask for; 0 means no log-probabilities
     top_as_number: bool = False
     listed: int = 0  # the most candidates that a reply held

@@ -118,7 +118,8 @@ class OpenAIBackend(HostedBackend[Dialect]):
         words = [
             "chat" if dialect.chat else "completions",
             "chosen tokens" if chosen else top,
-            *["answer prefill"] * (dialect.prefill != "none"),
+            *["answer prefill"] * (dialect.prefill != "none" and not dialect.restarts),
+            *["the answer's first words as an earlier turn"] * dialect.restarts,
             *["asks for the label alone"] * dialect.hint,
             *["reasoning off"] * (dialect.quiet != "none"),
             *["reasons first"] * bool(dialect.thinking_room),

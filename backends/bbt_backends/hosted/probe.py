@@ -217,7 +217,9 @@ class Probe:
             return
         remedies = [dialect.but(hint=True, room=_WORDY_ROOM)]
         if dialect.chat and dialect.prefill == "none" and text.chat()[1]:
-            remedies.append(dialect.but(prefill="plain" if can_prefill == "none" else can_prefill))
+            restarts = can_prefill == "none"
+            form = "plain" if restarts else can_prefill
+            remedies.append(dialect.but(prefill=form, restarts=restarts))
         for remedy in remedies:
             if not best.suffices:
                 with suppress(Rejected):
@@ -234,12 +236,17 @@ class Probe:
     @staticmethod
     def _as_earlier(dialect: Dialect, earlier: Dialect, text: Rendered) -> Dialect:
         """A prompt's score, and all that was fitted to its replies, hold only for the same text."""
-        if earlier.lead(text) and not dialect.is_begun(text):
+        # A service that continues only when told to can still start anew, as the earlier one did.
+        differs = dialect.prefill == "plain" if earlier.restarts else not dialect.is_begun(text)
+        if earlier.lead(text) and differs:
             log.warning(
-                "The run's service let bbt begin the reply, and this one does not. Evaluate the "
-                "prompt again before you rely on it."
+                "The run's service %s a begun reply, and this one does not. Evaluate the prompt "
+                "again before you rely on it.",
+                "started anew after" if earlier.restarts else "continued",
             )
         same = earlier.model_dump(include={"hint", "room", "readout_room"})
+        if earlier.restarts:
+            return dialect.but(**same, prefill="plain", restarts=not differs)
         return dialect.but(**same, prefill="none" if earlier.prefill == "none" else dialect.prefill)
 
     def _trial(self, dialect: Dialect, sample: ScoreRequest) -> _Trial:
