@@ -173,6 +173,21 @@ def test_writers_with_texts_of_their_own_read_the_cache_in_bfloat16(architecture
     assert written() == pytest.approx(expected, abs=tune.TOLERANCE / 2)
 
 
+def test_a_full_cache_keeps_the_text_of_a_writer_between_other_requests():
+    backend = LocalBackend("tiny", *tiny.build("llama"), device="cpu", dtype="float32")
+    engine, rng = backend.engine, np.random.default_rng(0)
+    own = (5, *rng.integers(10, 900, 39).tolist())
+    steps = [
+        backend.encoder.raw(ids).asking_next(1, tuple(range(50)))
+        for end in range(20, 40)
+        for ids in (own[:end], (10 + end, *rng.integers(10, 900, 14).tolist()))
+    ]
+    expected = np.array([engine.run([step]) for step in steps])
+    cache = engine.prefixes = PrefixCache(120)
+    assert np.array([engine.run([step]) for step in steps]) == pytest.approx(expected, abs=1e-4)
+    assert cache.hits == sum(range(20, 39))
+
+
 def test_a_text_longer_than_the_cache_is_not_read_again_for_each_token():
     backend = LocalBackend("tiny", *tiny.build("llama"), device="cpu", dtype="float32")
     cache = backend.engine.prefixes = PrefixCache(20)

@@ -1,6 +1,7 @@
 """Keeps a causal model's keys and values, so that a later request skips the text it has seen."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +21,7 @@ _FEW_QUERIES, _LONG_RUN = 16, 128
 class PrefixCache:
     """A trie of tokens, each with a slot in every layer's pool.
 
-    When it is full it starts afresh. That costs one more reading of each prefix in use.
+    When it is full it keeps the half that was used last, and all that the batch at hand reads.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -28,6 +29,8 @@ class PrefixCache:
         self.hits = 0  # tokens that were not read again
         self._slots: dict[tuple[int, int], int] = {}
         self._pools: dict[int, tuple[Tensor, Tensor]] = {}
+        # Each slot's last batch. A batch gets its slots before others are dropped for it.
+        self._used, self._batches = np.zeros(2 * capacity, np.int64), 0
 
     @classmethod
     def of_size(cls, config: Any, dtype: torch.dtype, size_bytes: int) -> Self:
@@ -48,6 +51,7 @@ class PrefixCache:
         self._slots.clear()
         if capacity != self.capacity:
             self.capacity, self._pools = capacity, {}
+            self._used = np.zeros(2 * capacity, np.int64)
 
     def known(self, ids: Tokens, reads: Sequence[tuple[int, int]] = ()) -> int:
         """How many of the first tokens need no work. A position that is read always does."""
@@ -61,9 +65,12 @@ class PrefixCache:
         """Each pass's slots, and how many of them hold their values. Together the passes fit."""
         known = [self.known(one.ids, one.reads) for one in passes]
         paths = [self._path(one.ids) for one in passes]
+        self._batches += 1
+        for path in paths:
+            self._used[path] = self._batches
         if len(self._slots) > self.capacity:
-            self._slots.clear()
-            known, paths = [0] * len(passes), [self._path(one.ids) for one in passes]
+            self._evict()
+            paths = [self._path(one.ids) for one in passes]
         self.hits += sum(known)
         return paths, known
 
@@ -72,6 +79,22 @@ class PrefixCache:
             shape = (like.shape[2], self.capacity, like.shape[3])
             self._pools[layer] = like.new_empty(shape), like.new_empty(shape)
         return self._pools[layer]
+
+    def _evict(self) -> None:
+        """Closes the gaps. No token was used later than the one before it, so paths stay whole."""
+        used = self._used[: len(self._slots)]
+        last_dropped = min(np.sort(used)[-1 - self.capacity // 2], self._batches - 1)
+        kept = np.flatnonzero(used > last_dropped)
+        used[: len(kept)] = used[kept]
+        moved = {_ROOT: _ROOT} | {old: new for new, old in enumerate(kept.tolist())}
+        self._slots = {
+            (moved[parent], token): moved[slot]
+            for (parent, token), slot in self._slots.items()
+            if slot in moved
+        }
+        written = torch.from_numpy(kept[kept < self.capacity])
+        for pool in chain.from_iterable(self._pools.values()):
+            pool[:, : len(written)] = pool[:, written]
 
     def _path(self, ids: Tokens) -> list[int]:
         slots, slot = self._slots, _ROOT
