@@ -3,7 +3,7 @@
     python benchmarks/peers.py DATA --out runs/peers
 
 The peers are installed into OUT/env and run to the end of their light budgets. bbt then gets half
-of the tokens that the better one took. The servers count the tokens. Resumable.
+of the tokens that the thriftier one took. The servers count the tokens. Resumable.
 """
 
 import argparse
@@ -121,7 +121,7 @@ def contest(
     with ThreadPoolExecutor() as pool:
         peers = pool.map(lambda peer: run_peer(peer, folder / peer, python, urls), PEERS)
         found = dict(zip(PEERS.values(), peers, strict=True))
-        cap = max(found.values(), key=lambda peer: sum(peer["hits"]))["tokens"] // 2
+        cap = min(peer["tokens"] for peer in found.values()) // 2
         port = _FIRST_PORT + 2 * list(INSTRUCTIONS).index(name)
         run = partial(run_bbt, job, urls=urls, max_tokens=cap)
         best = text = pool.submit(run, folder / "bbt", port=port)
