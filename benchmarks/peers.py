@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import venv
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ import numpy as np
 
 import bbt
 from bbt.text import normal_answer
-from measuring import Figures, lead, read_rows, stored, table
+from measuring import Figures, lead, mean, read_rows, stored, table
 from servers import CHAT_MODEL, MAX_WAIT, billed, metered, serving
 from tasks import ONE_LINERS
 
@@ -131,28 +132,29 @@ def contest(
     return found
 
 
+def mean_lead(old: list[Figures], new: list[Figures]) -> str:
+    """Tasks count alike, whatever their rows, so the interval is a normal one over their means."""
+    gains = [100.0 * np.subtract(b["hits"], a["hits"]) for a, b in zip(old, new, strict=True)]
+    gain = np.mean([own.mean() for own in gains])
+    margin = 1.96 * np.sqrt(sum(own.var(ddof=1) / len(own) for own in gains)) / len(gains)
+    return f"{gain:+.1f} ({gain - margin:+.1f} to {gain + margin:+.1f})"
+
+
 def report(results: dict[str, dict[str, Figures]]) -> str:
-    rows = []
+    rows, runs = [], defaultdict[str, list[Figures]](list)
     for task, found in results.items():
         best = max((found[title] for title in PEERS.values()), key=lambda peer: sum(peer["hits"]))
         for title, own in found.items():
             ahead = lead(best["hits"], own["hits"]) if title.startswith("bbt") else ""
             figures = [f"{100 * np.mean(own['hits']):.1f}", ahead, str(own["unread"])]
             rows.append([task, title, *figures, f"{own['tokens']:,}", own["setup"]])
-    for title in next(iter(results.values())):
-        every = [found[title] for found in results.values()]
-        score = np.mean([100 * np.mean(own["hits"]) for own in every])
-        rows.append(
-            [
-                "Mean",
-                title,
-                f"{score:.1f}",
-                "",
-                "",
-                f"{np.mean([o['tokens'] for o in every]):,.0f}",
-                "",
-            ]
-        )
+            runs[title].append(own)
+    scores = {title: np.mean([np.mean(run["hits"]) for run in runs[title]]) for title in runs}
+    better = runs[max(PEERS.values(), key=scores.__getitem__)]
+    for title, every in runs.items():
+        ahead = mean_lead(better, every) if title.startswith("bbt") else ""
+        tokens = f"{mean(every, 'tokens'):,.0f}"
+        rows.append(["Mean", title, f"{100 * scores[title]:.1f}", ahead, "", tokens, ""])
     header = ["Task", "", "Score", "Lead over the better peer", "Unparseable", "Tokens", "Set-up"]
     return table(header, rows)
 
